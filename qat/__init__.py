@@ -1,0 +1,1 @@
+"""Quantization-aware training for unmodified PyTorch models."""
