@@ -1,0 +1,39 @@
+"""Switches for the methods that win accuracy back. `docs/accuracy.md` says what each one is worth."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from qat.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Methods:
+    """Every method is off here; the presets turn on those that helped."""
+
+    range_lr: float = 3e-3  # Adam's step for learned ranges (`Spec.learned`), in log space
+    equalize: bool = False  # cross-layer equalization, where weights are per tensor
+    reestimate_batchnorm: bool = False
+    reestimate_batches: int = 32
+    oscillation: Literal["none", "track", "freeze", "dampen"] = "none"
+    oscillation_momentum: float = 0.01  # the weight of the newest step in a weight's oscillation rate
+    oscillation_threshold: float = 0.02  # the rate, per step, above which a weight counts as oscillating
+    dampening: float = 0.01  # the share of its distance to the grid that an oscillating weight moves per step
+    distill: float = 0.0  # the weight of the distillation loss, beside 1 for the user's own
+    distill_loss: Literal["kl", "mse"] = "kl"
+    distill_temperature: float = 1.0
+    quantized_share: float = 1.0  # quantization noise: the share of the weights that a training step quantizes
+
+    def __post_init__(self) -> None:
+        for key in ("range_lr", "distill"):
+            self._require(key, 0 <= getattr(self, key) < math.inf, "0 or more")
+        for key in ("oscillation_momentum", "oscillation_threshold", "dampening", "quantized_share"):
+            self._require(key, 0 < getattr(self, key) <= 1, "above 0 and at most 1")
+        for key in ("reestimate_batches", "distill_temperature"):
+            self._require(key, 0 < getattr(self, key) < math.inf, "above 0")
+
+    def _require(self, key: str, holds: bool, valid: str) -> None:
+        if not holds:
+            raise ConfigError(f"methods.{key} is {getattr(self, key)!r}; it must be {valid}.")

@@ -1,0 +1,73 @@
+"""Ranges by least squared error: a coarse-to-fine search over all ranges at once, and its direct use on data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from qat.observers.mapping import Grid, block_extrema, block_nonfinite, block_rows, grid_qparams
+from qat.observers.minmax import MinMaxObserver
+
+Rounds = Sequence[tuple[int, float]]  # per round: candidates for each end of the range, and octaves between them
+
+_SYMMETRIC_ROUNDS = ((14, 0.25), (7, 0.07), (5, 0.02))
+_AFFINE_ROUNDS = ((7, 0.45), (5, 0.15), (5, 0.05))
+_ELEMENTS_AT_ONCE = 2**22  # small tensors try many candidates in one launch; large ones stay within memory
+
+
+def least_error_range(
+    lo: Tensor, hi: Tensor, grid: Grid, error: Callable[[Tensor, Tensor], Tensor], rounds: Rounds
+) -> tuple[Tensor, Tensor]:
+    """The part of each range [lo, hi] with the least `error(scale, zero_point)`, a function on [n, candidates].
+
+    The first round starts at the whole range, and later rounds are centred on the best so far. So the result is never
+    worse than min-max.
+    """
+    lo, hi = lo[:, None], hi[:, None]
+    symmetric = grid.mapping != "affine"
+    anchor = torch.zeros_like(lo)
+    if not symmetric and not grid.preserve_zero:
+        anchor = torch.where((lo > 0) | (hi < 0), lo / 2 + hi / 2, anchor)
+
+    def shrunk(end: Tensor, octaves: Tensor) -> Tensor:
+        return torch.where(octaves == 0, end, anchor + (end - anchor) * torch.exp2(-octaves))
+
+    best_lo = best_hi = torch.zeros_like(lo)
+    for index, (points, spacing) in enumerate(rounds):
+        moves = (torch.arange(points, device=lo.device, dtype=lo.dtype) - (points // 2 if index else 0)) * spacing
+        moves_lo, moves_hi = (moves, moves) if symmetric else torch.cartesian_prod(moves, moves).unbind(1)
+        tried_lo, tried_hi = (best_lo + moves_lo).clamp(min=0), (best_hi + moves_hi).clamp(min=0)
+        best = error(*grid_qparams(shrunk(lo, tried_lo), shrunk(hi, tried_hi), grid)).argmin(1, keepdim=True)
+        best_lo, best_hi = tried_lo.gather(1, best), tried_hi.gather(1, best)
+    return shrunk(lo, best_lo)[:, 0], shrunk(hi, best_hi)[:, 0]
+
+
+class MSEObserver(MinMaxObserver):
+    """Searches each block's own values for the range with the least squared error.
+
+    It keeps two numbers per range, which suits weights per channel or per group. Shown several tensors, it covers the
+    best range of each.
+    """
+
+    def accumulate(self, x: Tensor, block_size: Sequence[int] | None = None, start: int = 0) -> None:
+        if x.numel() == 0:
+            return
+        grid = self.grid
+        lo, hi = (end.flatten() for end in block_extrema(x, block_size))
+        rows = block_rows(x.detach(), block_size).float()[:, None]
+        rows = rows.nan_to_num(torch.nan, torch.nan, torch.nan)  # nansum then leaves out all that is not finite
+
+        def error(scale: Tensor, zero_point: Tensor) -> Tensor:
+            at_once = max(1, _ELEMENTS_AT_ONCE // rows.numel())
+            errors = []
+            for s, z in zip(scale[..., None].split(at_once, 1), zero_point[..., None].split(at_once, 1), strict=True):
+                codes = (rows / s).add_(z - grid.zero_point_shift)
+                errors.append(codes.sub_(codes.round().clamp_(grid.qmin, grid.qmax)).square_().nansum(-1))
+            return torch.cat(errors, 1) * (scale / scale[:, :1]).square()  # relative, so that it cannot overflow
+
+        rounds = _AFFINE_ROUNDS if grid.mapping == "affine" else _SYMMETRIC_ROUNDS
+        best_lo, best_hi = least_error_range(lo, hi, grid, error, rounds)
+        seen = lo <= hi
+        self._extend(best_lo.where(seen, lo), best_hi.where(seen, hi), block_nonfinite(x, block_size), start)
