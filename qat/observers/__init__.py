@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from qat.config.schema import Spec
+from qat.config.schema import OBSERVERS, Spec
 from qat.errors import ConfigError
 from qat.observers.base import Observer
 from qat.observers.histogram import HistogramObserver, PercentileObserver
@@ -33,11 +33,13 @@ _CLASSES: dict[str, type[Observer]] = {
 
 def register(name: str, observer: type[Observer]) -> None:
     """Let configs name an `Observer` subclass of your own."""
+    name = name.lower()  # configs ignore case
     if name in _CLASSES:
         raise ConfigError(f"An observer named {name!r} is already registered. Choose another name.")
     if not (isinstance(observer, type) and issubclass(observer, Observer)):
         raise ConfigError(f"{observer!r} is not a subclass of qat.observers.Observer.")
     _CLASSES[name] = observer
+    OBSERVERS.add(name)
 
 
 def from_spec(spec: Spec) -> Observer:

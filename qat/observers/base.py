@@ -15,6 +15,7 @@ from qat.errors import ConfigError, QatError
 from qat.observers.mapping import Grid, ZeroPointDomain, block_counts, block_extrema, block_nonfinite, grid_qparams
 
 Reduction = Literal["min", "max", "sum"]
+_IDENTITY = {"min": math.inf, "max": -math.inf, "sum": 0.0}
 
 
 class Factory(functools.partial):
@@ -105,12 +106,13 @@ class Observer(RangeModule):
         _check_zero_point_dtype(self.zero_point_dtype, self.grid)
 
         self.shape: tuple[int, ...] | None = None  # of the stand-alone scale, once a tensor has been seen
-        self._blanks: dict[str, tuple[float, tuple[int, ...], Reduction | None]] = {}
-        self.add_state("min_val", math.inf)
-        self.add_state("max_val", -math.inf)
-        self.add_state("pending_min", math.inf, reduction="min")
-        self.add_state("pending_max", -math.inf, reduction="max")
-        self.add_state("nonfinite", 0.0, reduction="max")
+        self._saved: dict[str, Reduction] = {}
+        self._pending: dict[str, Reduction] = {}
+        self.add_state("min_val", "min")
+        self.add_state("max_val", "max")
+        self.add_state("pending_min", "min", pending=True)
+        self.add_state("pending_max", "max", pending=True)
+        self.add_state("nonfinite", "sum", pending=True)
         self.register_state_dict_post_hook(_save_shape)
         self.register_load_state_dict_pre_hook(_take_saved_shape)
 
@@ -142,21 +144,20 @@ class Observer(RangeModule):
         """Whether `accumulate` only updates the pending extrema, so that a fused kernel may do it instead."""
         return type(self).accumulate is Observer.accumulate
 
-    def add_state(
-        self, name: str, blank: float, shape: tuple[int, ...] = (), *, reduction: Reduction | None = None
-    ) -> None:
-        """Declare a float32 buffer of `shape` per range.
+    def add_state(self, name: str, reduction: Reduction, shape: tuple[int, ...] = (), *, pending: bool = False) -> None:
+        """Declare a float32 buffer of `shape` per range. Ranks merge it by `reduction`, whose identity it starts at.
 
-        With a `reduction`, which says how ranks merge it, it is pending: cleared by `commit`, and never saved.
+        Pending state is cleared by `commit`, and is not saved.
         """
-        self._blanks[name] = (blank, shape, reduction)
-        self.register_buffer(name, torch.empty(0, *shape, dtype=torch.float32), persistent=reduction is None)
+        (self._pending if pending else self._saved)[name] = reduction
+        self.register_buffer(name, torch.empty(0, *shape, dtype=torch.float32), persistent=not pending)
 
     def allocate(self, n: int, device: torch.device | str | None = None) -> None:
         """Start over with `n` unknown ranges."""
         with torch.inference_mode(False):  # tensors made in inference mode could never be updated outside it
-            for name, (blank, shape, _) in self._blanks.items():
-                setattr(self, name, torch.full((n, *shape), blank, dtype=torch.float32, device=device))
+            for name, reduction in (self._saved | self._pending).items():
+                shape = (n, *getattr(self, name).shape[1:])
+                setattr(self, name, torch.full(shape, _IDENTITY[reduction], dtype=torch.float32, device=device))
 
     def accumulate(self, x: Tensor, block_size: Sequence[int] | None = None, start: int = 0) -> None:
         """Add the finite values of `x` to the pending state. Its blocks go to ranges `start`, `start + 1`, ..."""
@@ -171,7 +172,11 @@ class Observer(RangeModule):
 
     def pending(self) -> list[tuple[Tensor, Reduction]]:
         """What to reduce over ranks before `commit`, and how."""
-        return [(getattr(self, name), how) for name, (_, _, how) in self._blanks.items() if how is not None]
+        return [(getattr(self, name), reduction) for name, reduction in self._pending.items()]
+
+    def saved(self) -> list[tuple[Tensor, Reduction]]:
+        """The state that outlives a commit, and how to merge it if ranks have committed on their own."""
+        return [(getattr(self, name), reduction) for name, reduction in self._saved.items()]
 
     def fold(self) -> None:
         """Update `min_val` and `max_val` in place from the pending state. Ranges that saw nothing must stay."""
@@ -180,17 +185,16 @@ class Observer(RangeModule):
     def commit(self) -> None:
         """Move the ranges by what has been accumulated, and clear that."""
         self.fold()
-        for name, (blank, _, reduction) in self._blanks.items():
-            if reduction is not None:
-                getattr(self, name).fill_(blank)
+        for state, reduction in self.pending():
+            state.fill_(_IDENTITY[reduction])
 
     def forget(self, mask: Tensor | None = None) -> None:
         """Make all ranges unknown again, or those in a bool mask. Pending state stays."""
-        for name, (blank, shape, reduction) in self._blanks.items():
-            if reduction is None and mask is None:
-                getattr(self, name).fill_(blank)
-            elif reduction is None and mask is not None:
-                getattr(self, name).masked_fill_(mask.view(-1, *[1] * len(shape)), blank)
+        for state, reduction in self.saved():
+            if mask is None:
+                state.fill_(_IDENTITY[reduction])
+            else:
+                state.masked_fill_(mask.view(-1, *[1] * (state.ndim - 1)), _IDENTITY[reduction])
 
     def known(self) -> Tensor:
         """Which ranges have seen a finite value."""

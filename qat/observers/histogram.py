@@ -95,10 +95,10 @@ class HistogramObserver(Observer):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.add_state("counts", 0.0, (BINS,))
-        self.add_state("seen_min", math.inf)
-        self.add_state("seen_max", -math.inf)
-        self.add_state("pending_counts", 0.0, (BINS,), reduction="sum")
+        self.add_state("counts", "sum", (BINS,))
+        self.add_state("seen_min", "min")
+        self.add_state("seen_max", "max")
+        self.add_state("pending_counts", "sum", (BINS,), pending=True)
 
     def accumulate(self, x: Tensor, block_size: Sequence[int] | None = None, start: int = 0) -> None:
         if x.numel() == 0:
@@ -151,7 +151,7 @@ class HistogramObserver(Observer):
     def _without_outliers(self, counts: Tensor, lo: Tensor, hi: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         edges = _bin_edges(counts.device)
         running = _magnitudes(counts)[:, 1:].cumsum(1)
-        bulk = edges[_SIDE + 2 :][torch.searchsorted(running, running[:, -1:] * _BULK)]
+        bulk = edges[_SIDE + 2 :].take(torch.searchsorted(running, running[:, -1:] * _BULK))
         limit = bulk * max(64, (self.grid.steps + 1) / 4)
         counts = counts * ((edges[:-1] < limit) & (edges[1:] > -limit))
         empty = counts == 0
