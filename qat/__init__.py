@@ -1,1 +1,53 @@
 """Quantization-aware training for unmodified PyTorch models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from qat import observers
+from qat.api import calibrate, prepare, remove, step
+from qat.backends import add_backend, get_backend, set_backend
+from qat.config import Precision, QuantConfig, get_config
+from qat.emulate import emulate_int
+from qat.errors import ConfigError, QatError, QatWarning
+from qat.fake_quantize import FakeQuantize
+from qat.graph.registration import register_op
+
+if TYPE_CHECKING:
+    from qat.callbacks import QuantizationAwareTraining
+    from qat.checkpoint import QuantizedCheckpointMixin, load
+
+# Lightning takes seconds to import, and a plain loop does not need it.
+_LAZY = {
+    "QuantizationAwareTraining": "qat.callbacks",
+    "QuantizedCheckpointMixin": "qat.checkpoint",
+    "load": "qat.checkpoint",
+}
+
+__all__ = [
+    "ConfigError",
+    "FakeQuantize",
+    "Precision",
+    "QatError",
+    "QatWarning",
+    "QuantConfig",
+    "QuantizationAwareTraining",
+    "QuantizedCheckpointMixin",
+    "add_backend",
+    "calibrate",
+    "emulate_int",
+    "get_backend",
+    "get_config",
+    "load",
+    "observers",
+    "prepare",
+    "register_op",
+    "remove",
+    "set_backend",
+    "step",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'qat' has no attribute {name!r}")

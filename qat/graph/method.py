@@ -1,0 +1,40 @@
+"""The hooks through which accuracy methods take part in training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from qat.graph.ops import Args, Kwargs
+from qat.graph.weights import WeightQuantizer
+from qat.observers.base import RangeModule
+
+if TYPE_CHECKING:
+    from qat.graph.executor import Training
+    from qat.graph.runtime import Runtime
+
+
+class Method(RangeModule):
+    """Something that takes part in training. Its buffers are saved with the model, and follow it to a device."""
+
+    alters_weights = False
+
+    def weight(self, quantizer: WeightQuantizer, weight: Tensor, quantized: Tensor) -> Tensor:
+        """What a training pass uses in place of `quantized`. Called only if `alters_weights`."""
+        return quantized
+
+    def before_calibration(self, runtime: Runtime) -> None:
+        """Called before `calibrate` shows the model its first batch."""
+
+    def after_call(self, call: Training, module: nn.Module, args: Args, kwargs: Kwargs, result: Any) -> Any:
+        """The result of an outermost training call, which has left its mode by now."""
+        return result
+
+    def after_step(self, runtime: Runtime) -> None:
+        """Called once the ranges have moved."""
+
+
+# Each makes the methods that a runtime's config asks for, by name. qat.methods adds to it.
+METHOD_FACTORIES: list[Callable[[Runtime], dict[str, Method]]] = []

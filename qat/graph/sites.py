@@ -1,0 +1,143 @@
+"""The sites of a plan, bound to a model's quantizers, and what happens when an op is not among them."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from qat.config import QuantConfig
+from qat.errors import QatError, QatWarning
+from qat.graph import callsites, ops
+from qat.graph.dataflow import MAX_OCCURRENCES, Dataflow
+from qat.graph.plan import Plan, SitePlan
+from qat.graph.planner import is_skipped
+from qat.graph.ranges import Quantizer
+from qat.graph.recording import is_mask
+from qat.graph.scopes import Scope
+from qat.graph.weights import TensorRef, WeightQuantizer, bias_scale
+from qat.torch_private import is_stateless_leaf, view_base
+
+Key = tuple[str, str, str]  # module path, op, expression
+
+UNPLANNED = "first ran after the plan was made: call qat.calibrate with data that reaches it"
+
+# Results of unplanned ops on parameters and buffers alone.
+_constants = WeakTensorKeyDictionary()
+
+
+class Site:
+    def __init__(self, plan: SitePlan, quantizers: list[Quantizer]) -> None:
+        self.plan = plan
+        self.name = plan.name
+        self.is_float = plan.float_reason is not None
+        self.inputs = [(slot, quantizers[index]) for slot, index in plan.inputs.items()]
+        self.weights: list[tuple[int, WeightQuantizer]] = []
+        for slot, index in plan.weights.items():
+            quantizer = quantizers[index]
+            assert isinstance(quantizer, WeightQuantizer)
+            self.weights.append((slot, quantizer))
+        self.output = None if plan.output is None else quantizers[plan.output]
+        self.input_grid = None if plan.input_grid is None else quantizers[plan.input_grid]
+        self.bias_slot = plan.bias_slot
+        self.bias: TensorRef | None = None
+        self.folded_into: Site | None = None
+        self.rounds_own_bias = False  # a folded layer's bias is rounded at its BatchNorm
+        if self.input_grid is not None:
+            quantizer = self.weights[0][1]
+            self.rounds_own_bias = quantizer.weight_plan.batch_norm is None
+            if self.input_grid not in quantizer.input_grids:
+                quantizer.input_grids.append(self.input_grid)
+
+    def deployed_bias_scale(self, bias: Tensor | None) -> Tensor:
+        """The scale of the int32 bias: one value, or one per channel. `bias` is the layer's own, before folding."""
+        assert self.input_grid is not None
+        return bias_scale(self.input_grid.parameters().scale, self.weights[0][1].deployed_grid(bias).scale)
+
+
+class SiteTable:
+    def __init__(self, plan: Plan, flow: Dataflow, config: QuantConfig, quantizers: list[Quantizer]) -> None:
+        self.config = config
+        self.all = [Site(site, quantizers) for site in plan.sites]
+        # The sites of the first, second, ... time that one expression runs. None stands for an op left in float.
+        self.by_key: dict[Key, list[Site | None]] = {}
+        self._functions: dict[Key, str] = {}
+        for site in self.all:
+            if site.plan.folded_into is not None:
+                site.folded_into = self.all[site.plan.folded_into]
+            node = flow.nodes[site.plan.node]
+            if node.known and not node.outside:
+                key = (node.path, node.op, node.expression)
+                self.by_key.setdefault(key, []).append(site)
+                self._functions[key] = node.function
+        self.unplanned: dict[Key, str] = {}  # ops that should be sites but ran in float, and a name for each
+        self._borrowed: set[Key] = set()
+        self._constant_keys: set[Key] = set()
+        self.incomplete = False  # calibration has met an op that is not in the plan
+
+    def bind(self, modules: dict[str, nn.Module]) -> None:
+        for path, _, _ in self._functions:
+            if path not in modules:
+                raise QatError(f"The plan names the module {path!r}, which this model lacks. It is another model's.")
+        for site in self.all:
+            site.bias = None if site.plan.bias is None else TensorRef(modules, site.plan.bias)
+
+    def exact(self, key: Key, scope: Scope, occurrence: int) -> Site | None:
+        """The site planned for this very call, if there is one."""
+        calls = None if key in self._borrowed else self.by_key.get(key) or self._edited(key)
+        occurrence = min(occurrence, MAX_OCCURRENCES - 1)
+        return calls[occurrence] if calls and occurrence < len(calls) else None
+
+    def admit(self, key: Key, scope: Scope, op: ops.Op, operands: list[Tensor]) -> list[Site | None]:
+        """Decide, once, what to do with an op that the plan lacks."""
+        calls = self._edited(key)
+        if calls is not None:
+            return calls
+        path, kind, expression = key
+        planned = [other for other in self._functions if other[:2] == (path, kind)]
+        if (
+            len(planned) == 1
+            and is_stateless_leaf(scope.module)
+            and not self._functions[planned[0]].endswith(type(scope.module).__name__ + ".forward")
+        ):
+            calls = self.by_key[planned[0]]  # the one use of a leaf such as nn.ReLU, reached from another line
+        elif not self._is_harmless(key, scope, op, operands):
+            name = f"{path}:{kind}" + (f" ({expression})" if expression else "")
+            if self.config.strict:
+                raise QatError(f"{name} would run in float, which strict forbids. It {UNPLANNED}.")
+            self.unplanned[key] = name
+            warnings.warn(f"{name} runs in float. It {UNPLANNED}.", QatWarning, stacklevel=2)
+        self._borrowed.add(key)
+        self.by_key[key] = calls or [None]
+        return self.by_key[key]
+
+    def ran_in_float(self, key: Key, result: Any) -> None:
+        if key in self._constant_keys and isinstance(result, Tensor):
+            _constants[view_base(result)] = True
+
+    def _edited(self, key: Key) -> list[Site | None] | None:
+        """The sites of an expression that has been rewritten since the plan was made."""
+        here = callsites.running()
+        for old, function in self._functions.items():
+            if old[:2] == key[:2] and function == here.function and old not in self._borrowed:
+                expression, label = callsites.split_label(old[2])
+                if label == callsites.split_label(key[2])[1] and not here.neighbours(expression):
+                    self._borrowed.add(old)
+                    self.by_key[key] = self.by_key[old]
+                    return self.by_key[key]
+        return None
+
+    def _is_harmless(self, key: Key, scope: Scope, op: ops.Op, operands: list[Tensor]) -> bool:
+        if is_skipped(self.config.resolve(key[0], op.kind)):
+            return True
+        if any(op.role(slot, operand) in ("weight", "factor") for slot, operand in enumerate(operands)):
+            return False
+        floats = [operand for operand in operands if operand.is_floating_point()]
+        buffers = {id(buffer) for buffer in scope.module.buffers()}
+        bases = [view_base(operand) for operand in floats]
+        if all(isinstance(base, nn.Parameter) or id(base) in buffers or base in _constants for base in bases):
+            self._constant_keys.add(key)  # as when pruning begins, or a position table is resized
+            return True
+        return all(operand.ndim == 0 for operand in floats) or any(map(is_mask, floats))

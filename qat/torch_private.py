@@ -1,0 +1,137 @@
+"""Every private PyTorch name that the package relies on. tests/graph/test_torch_private.py fails when one moves."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree, checkpoint
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Position = tuple[int | None, int | None, int | None, int | None]  # first line, last line, first column, last column
+
+mode_count = torch._C._len_torch_function_stack
+mode_at = torch._C._get_function_stack_at
+native = torch._C._nn  # what torch.nn.functional calls, and what the compiler shows a mode in its place
+tree_leaves = _pytree.tree_leaves
+LossModule = nn.modules.loss._Loss
+NormWithStatistics = nn.modules.batchnorm._NormBase
+
+# Attributes under which PyTorch's wrappers (torch.compile, checkpoint_wrapper) hold the module that they wrap.
+WRAPPED_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def own_tensor(module: nn.Module, name: str) -> Tensor | None:
+    """The parameter or buffer `name` of this very module, without running a parametrization."""
+    parameter = module._parameters.get(name)
+    return module._buffers.get(name) if parameter is None else parameter
+
+
+def is_stateless_leaf(module: nn.Module) -> bool:
+    return not (module._modules or module._parameters or module._buffers)
+
+
+def has_forward(module: nn.Module) -> bool:
+    return getattr(module.forward, "__name__", "") != "_forward_unimplemented"
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    # Importing DTensor is slow, and no tensor can be one before somebody has.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def dispatched_as(function: Any) -> list[Any]:
+    """What a mode sees when `function` is called: a custom op shows up as one of its overloads."""
+    if isinstance(function, torch.library.CustomOpDef):
+        return [function._opoverload, function._opoverload.overloadpacket]
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return [function, *(getattr(function, name) for name in function.overloads())]
+    return [function]
+
+
+def is_higher_order(function: Any) -> bool:
+    return isinstance(function, torch._ops.HigherOrderOperator)
+
+
+def follow_moves(module: nn.Module, replacement: Callable[..., nn.Module] | None) -> None:
+    """Route `module.to()`, `.cuda()` and the like through `replacement`, or stop doing so."""
+    if replacement is None:
+        module.__dict__.pop("_apply", None)
+    else:
+        module.__dict__["_apply"] = replacement
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
+    return type(module)._apply(module, convert, *args, **kwargs)
+
+
+def add_load_hook(module: nn.Module, hook: Callable[..., None]) -> torch.utils.hooks.RemovableHandle:
+    # The public variant passes the module by weak reference, which a deep copy leaves pointing at the original.
+    return module._register_load_state_dict_pre_hook(hook)
+
+
+def on_checkpoint(rebind: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Pass every function that activation checkpointing will run again through `rebind`, before its first run."""
+    reentrant_forward = checkpoint.CheckpointFunction.forward
+    frame_init = checkpoint._CheckpointFrame.__init__
+
+    def forward(context: Any, function: Callable[..., Any], *args: Any) -> Any:
+        again = rebind(function)
+        result = reentrant_forward(context, function, *args)
+        context.run_function = again
+        return result
+
+    def init(frame: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        frame_init(frame, rebind(function), *args, **kwargs)
+
+    checkpoint.CheckpointFunction.forward = staticmethod(forward)  # type: ignore[method-assign,assignment]
+    checkpoint._CheckpointFrame.__init__ = init  # type: ignore[method-assign,assignment]
+
+
+def compile_time(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def only_inlined(function: Function) -> Function:
+    """Let the compiler trace `function` as part of its caller, but never compile it, or what it calls, alone."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def traced_frames() -> Iterator[tuple[CodeType, Position]]:
+    """The stack of the code that the compiler is tracing, innermost first."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    frame: Any = InstructionTranslator.current_tx().output.current_tx
+    while frame is not None:
+        yield frame.f_code, tuple(frame.current_instruction.positions or (None,) * 4)
+        frame = getattr(frame, "parent", None)
+
+
+def leave_graph(reason: str) -> None:
+    """Make the compiler run the calling code eagerly; under fullgraph=True it raises with `reason`."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(msg=reason)
+
+
+def eager() -> AbstractContextManager[Any]:
+    """Run compiled modules and functions as plain Python."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
