@@ -1,4 +1,7 @@
-"""A runtime in a `state_dict`: its plan as JSON bytes, and its tensors."""
+"""A runtime in a `state_dict`: its plan as JSON bytes, and its tensors.
+
+Each key is also a path of attributes from the model, because `torch.distributed.checkpoint` walks it.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -21,72 +25,128 @@ from qat.graph.runtime import Runtime, runtime_of
 FORMAT_VERSION = 1
 MAX_PLAN_BYTES = 64 * 2**20
 PREFIX = "_qat."
+PLAN_KEY = PREFIX + "plan"
+_TENSORS = PREFIX + "state."
+_SWITCHES = ("enabled", "frozen")
+
+# Encoding walks the whole plan, and some callbacks ask for a state_dict in every step.
+_encoded: WeakKeyDictionary[Runtime, tuple[QuantConfig, Plan, bytes]] = WeakKeyDictionary()
+
+
+def is_ours(key: str) -> bool:
+    """Whether a `state_dict` key belongs to a runtime, of the model or of a submodule."""
+    return key.startswith(PREFIX) or "." + PREFIX in key
 
 
 def _encode(runtime: Runtime) -> Tensor:
-    document = {
-        "version": FORMAT_VERSION,
-        "config": runtime.config.to_dict(),
-        "dataflow": [asdict(node) for node in runtime.flow.nodes.values()],
-        "plan": asdict(runtime.plan),
-    }
-    return torch.frombuffer(bytearray(json.dumps(document, separators=(",", ":")).encode()), dtype=torch.uint8)
+    config, plan, text = _encoded.get(runtime, (None, None, b""))
+    if config is not runtime.config or plan is not runtime.plan:
+        document = {
+            "version": FORMAT_VERSION,
+            "config": runtime.config.to_dict(),
+            "dataflow": [asdict(node) for node in runtime.flow.nodes.values()],
+            "plan": asdict(runtime.plan),
+        }
+        text = json.dumps(document, separators=(",", ":")).encode()
+        if len(text) > MAX_PLAN_BYTES:
+            raise QatError(
+                f"This model's plan takes {len(text)} bytes, and a checkpoint holds at most {MAX_PLAN_BYTES}. "
+                "Quantize a part of the model, with the config's `include`."
+            )
+        _encoded[runtime] = (runtime.config, runtime.plan, text)
+    return torch.frombuffer(bytearray(text), dtype=torch.uint8)
+
+
+def _document(stored: Any) -> dict[str, Any]:
+    if not isinstance(stored, Tensor) or stored.dtype != torch.uint8:
+        raise QatError(f"The stored plan is damaged: {PLAN_KEY} must be uint8. Was the state_dict cast or averaged?")
+    if stored.numel() > MAX_PLAN_BYTES:
+        raise QatError(f"The stored plan has {stored.numel()} bytes, and the limit is {MAX_PLAN_BYTES}.")
+    try:
+        document = json.loads(stored.cpu().numpy().tobytes())
+    except (ValueError, RecursionError) as error:
+        raise QatError(f"The stored plan is damaged: {error}") from error
+    version = document.get("version") if isinstance(document, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise QatError("The stored plan is damaged: it has no format version.")
+    if version > FORMAT_VERSION:
+        raise QatError(
+            f"The checkpoint has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade lightning-qat."
+        )
+    return document
+
+
+def stored_config(state: Mapping[str, Tensor], prefix: str = "") -> QuantConfig:
+    return QuantConfig.from_dict(_document(state[prefix + PLAN_KEY]).get("config", {}))
 
 
 def _decode(stored: Tensor) -> tuple[QuantConfig, Dataflow, Plan]:
     from pydantic import TypeAdapter
 
-    if stored.dtype != torch.uint8 or stored.numel() > MAX_PLAN_BYTES:
-        raise QatError(f"The stored plan must be at most {MAX_PLAN_BYTES} bytes of uint8.")
+    document = _document(stored)
     try:
-        document = json.loads(stored.cpu().numpy().tobytes())
-        if document["version"] > FORMAT_VERSION:
-            raise QatError(
-                f"The checkpoint has format version {document['version']}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade lightning-qat."
-            )
         flow = Dataflow()
         flow.add(TypeAdapter(list[Node]).validate_python(document["dataflow"]))
         return QuantConfig.from_dict(document["config"]), flow, TypeAdapter(Plan).validate_python(document["plan"])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise QatError(f"The stored plan is damaged: {error}") from error
+        raise QatError(f"The stored plan is damaged: {str(error)[:500]}") from error
+
+
+def entries(runtime: Runtime, prefix: str = "") -> dict[str, Tensor]:
+    """What a runtime adds to its model's `state_dict`."""
+    switches = {prefix + PREFIX + name: torch.tensor(getattr(runtime, name)) for name in _SWITCHES}
+    return {prefix + PLAN_KEY: _encode(runtime), **switches, **runtime.state.state_dict(prefix=prefix + _TENSORS)}
 
 
 def _save(runtime: Runtime, module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    state[prefix + PREFIX + "plan"] = _encode(runtime)
-    state[prefix + PREFIX + "switches"] = torch.tensor([runtime.enabled, runtime.frozen])
-    state.update(runtime.state.state_dict(prefix=prefix + PREFIX))
+    state.update(entries(runtime, prefix))
 
 
 def _load(runtime: Runtime, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    if prefix + PREFIX + "plan" in state:
-        stored = _build(runtime.model, state, prefix)
-        if stored.plan != runtime.plan:
-            runtime.config = stored.config
+    if prefix + PLAN_KEY in state:
+        stored = build(runtime.model, state, prefix)
+        if (stored.plan, stored.config) != (runtime.plan, runtime.config):
+            runtime.config, runtime.inside_attention = stored.config, stored.inside_attention
             runtime.adopt(stored.flow, stored.plan)
         _load_tensors(runtime, state, prefix)
     for key in [key for key in state if key.startswith(prefix + PREFIX)]:
         del state[key]
 
 
+def _tensors(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    start = prefix + _TENSORS
+    return {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
+
+
 def _load_tensors(runtime: Runtime, state: Mapping[str, Tensor], prefix: str) -> None:
-    start = prefix + PREFIX
-    tensors = {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
-    del tensors["plan"]
-    runtime.enabled, runtime.frozen = tensors.pop("switches").tolist()
-    runtime.state.load_state_dict(tensors)
+    for name in _SWITCHES:
+        setattr(runtime, name, bool(state[prefix + PREFIX + name]))
+    runtime.state.load_state_dict(_tensors(state, prefix))
+    for table in runtime.tables:
+        # What passes have seen since the last step belongs to the state that has just been replaced.
+        table.discard_pending()
+        if table.learner is not None:
+            table.learner.gradient.zero_()
     runtime.read_known()
 
 
-def _build(model: nn.Module, state: Mapping[str, Tensor], prefix: str) -> Runtime:
-    stored = _decode(state[prefix + PREFIX + "plan"])
+def build(model: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Runtime:
+    """The runtime that a `state_dict` describes, checked against `model` but not attached to it."""
+    config, flow, plan = _decode(state[prefix + PLAN_KEY])
     try:
-        runtime = Runtime(model, *stored)
+        # Checked first, so that a damaged plan cannot make us allocate more than the file holds.
+        if sum(planned.size for planned in plan.quantizers) > sum(map(torch.numel, _tensors(state, prefix).values())):
+            raise ValueError("the plan has more ranges than are stored")
+        runtime = Runtime(model, config, flow, plan)
         _load_tensors(runtime, state, prefix)
     except QatError:
         raise
-    except (RuntimeError, LookupError, AssertionError, ValueError) as error:
+    except (RuntimeError, LookupError, AssertionError, ValueError, TypeError, ArithmeticError) as error:
         raise QatError(f"The stored ranges do not fit the stored plan: {error}") from error
+    for table in runtime.tables:
+        if not table.scale.is_meta and not (table.scale.isfinite() & (table.scale > 0) & table.offset.isfinite()).all():
+            raise QatError("The stored ranges are damaged: a scale is not positive, or not finite.")
     return runtime
 
 
@@ -101,9 +161,19 @@ def install(runtime: Runtime) -> None:
 
 def restore(model: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Runtime:
     """Give a model the quantizers and ranges of a `state_dict`. If that fails, the model is as it was."""
-    runtime = _build(model, state, prefix)
+    runtime = build(model, state, prefix)
     previous = runtime_of(model)
     if previous is not None:
         previous.detach()
     install(runtime)
     return runtime
+
+
+def reconfigure(runtime: Runtime, config: QuantConfig) -> None:
+    """Switch to a config with the same grids, and keep the ranges. Methods start over if their settings differ."""
+    changed, runtime.config = config.methods != runtime.config.methods, config
+    if changed:
+        kept = {key: value for key, value in runtime.state.state_dict().items() if not key.startswith("methods.")}
+        runtime.adopt(runtime.flow, runtime.plan)
+        runtime.state.load_state_dict(kept, strict=False)
+        runtime.read_known()

@@ -1,0 +1,1 @@
+"""Private support for `qat.QuantizationAwareTraining`. All use of Lightning's internals is in this package."""

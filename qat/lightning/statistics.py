@@ -1,0 +1,23 @@
+"""The range statistics that the callback logs."""
+
+from __future__ import annotations
+
+import torch
+
+from qat.graph import Runtime
+
+
+def range_statistics(runtime: Runtime) -> dict[str, float]:
+    """A fixed set of figures, whatever the model's size. This waits for the device."""
+    figures = {
+        "qat/ranges_frozen": float(runtime.frozen),
+        "qat/nonfinite_events": float(sum(runtime.nonfinite_steps().values())),
+    }
+    for part, holds_weights in (("activation", False), ("weight", True)):
+        tables = [table for table in runtime.tables if table.holds_weights == holds_weights]
+        scales = torch.cat([table.scale[table.known] for table in tables]) if tables else torch.empty(0)
+        if scales.numel():
+            values = torch.stack([scales.min(), scales.median(), scales.max()]).tolist()
+            names = [f"qat/{part}_scale_{name}" for name in ("min", "median", "max")]
+            figures.update(zip(names, values, strict=True))
+    return figures
