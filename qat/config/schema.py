@@ -3,9 +3,37 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Literal
 
+from qat.errors import ConfigError
+
 Mapping = Literal["affine", "symmetric", "symmetric_no_clip"]
+Granularity = Literal["tensor", "channel", "group", "token"]
+Bias = Literal["float", "int32"]
+Attention = Literal["around", "inside"]
+
+# The names that a config may use. Registering an op or an observer adds to these.
+OP_KINDS: set[str] = {
+    *("conv", "conv_transpose", "linear", "embedding", "rnn", "matmul", "attention"),
+    *("add", "sub", "mul", "div", "pow", "cat", "where"),
+    *("avg_pool", "max_pool", "mean", "sum", "interpolate"),
+    *("relu", "relu6", "hardtanh", "clamp", "leaky_relu", "prelu", "elu", "gelu", "silu", "mish", "softplus"),
+    *("hardswish", "hardsigmoid", "sigmoid", "tanh", "glu", "softmax", "log_softmax"),
+    *("exp", "log", "sqrt", "rsqrt", "abs", "neg", "sin", "cos", "erf"),
+    *("batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm", "normalize"),
+}
+OBSERVERS: set[str] = {"minmax", "moving_average", "histogram", "percentile", "mse"}
+
+
+class Precision(StrEnum):
+    """MediaTek's five precisions: the bits of the activations, then those of the weights."""
+
+    A16W16 = "a16w16"
+    A16W8 = "a16w8"
+    A16W4 = "a16w4"
+    A8W8 = "a8w8"
+    A8W4 = "a8w4"
 
 
 @dataclass(frozen=True)
@@ -15,7 +43,7 @@ class Spec:
     qmin: int = -128
     qmax: int = 127
     mapping: Mapping = "affine"
-    granularity: Literal["tensor", "channel", "group", "token"] = "tensor"
+    granularity: Granularity = "tensor"
     group_size: int | None = None  # along the axis that the op sums over
     indivisible: Literal["error", "channel"] = "error"  # when group_size does not divide that axis
     observer: str = "minmax"
@@ -40,7 +68,7 @@ class OpSpecs:
     input_activation: Spec | None
     output_activation: Spec | None
     weight: Spec | None
-    bias: Literal["float", "int32"]
+    bias: Bias
 
 
 @dataclass(frozen=True)
@@ -49,6 +77,16 @@ class Point:
 
     value: float
     unit: Literal["step", "epoch", "fraction"]
+
+    def __post_init__(self) -> None:
+        if self.value < 0:
+            raise ConfigError(f"{self.value:g} lies before the start of the run")
+        if self.unit == "fraction" and self.value > 1:
+            raise ConfigError(
+                f"a fraction of the run is at most 1, not {self.value:g}; or write '{self.value:g} epochs'"
+            )
+        if self.unit == "step" and self.value != int(self.value):
+            raise ConfigError(f"{self.value:g} is not a whole number of steps")
 
 
 @dataclass(frozen=True)
@@ -59,3 +97,7 @@ class Schedule:
     calibration_batches: int = 16
     freeze_ranges: Point | None = Point(0.9, "fraction")
     freeze_batchnorm: Point | None = Point(0.9, "fraction")
+
+    def __post_init__(self) -> None:
+        if self.calibration_batches < 0:
+            raise ConfigError(f"calibration_batches must be 0 or more, not {self.calibration_batches}")

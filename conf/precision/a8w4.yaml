@@ -1,0 +1,13 @@
+# 8-bit activations and 4-bit weights.
+name: a8w4
+# A target may adapt the keys under `preset`. The same keys at the top level are explicit, and win.
+preset:
+  activation:
+    bits: 8
+    mapping: affine
+    observer: moving_average
+  weight:
+    bits: 4
+    mapping: affine
+    observer: minmax
+  per_channel: true

@@ -1,0 +1,3 @@
+# No quantization: the control for any experiment.
+name: float
+enabled: false

@@ -1,0 +1,19 @@
+# XNNPACK, ExecuTorch's delegate for CPUs.
+name: xnnpack
+delegate: xnnpack
+precisions: [a8w8, a8w4]
+activation:
+  - {qmin: -128, qmax: 127, granularities: [tensor]}
+# Affine weights lower without complaint, but their zero points are ignored.
+weight:
+  - {qmin: -127, qmax: 127, mappings: [symmetric, symmetric_no_clip]}
+  - {qmin: -7, qmax: 7, mappings: [symmetric, symmetric_no_clip]}
+# XNNPACK is handed a float bias, and rounds it to int32 itself. Training has to see that rounding.
+bias: int32
+fuse:
+  conv: &clips [relu, relu6, hardtanh]
+  conv_transpose: *clips
+  linear: *clips
+  add: *clips
+  mul: *clips
+share: [cat, max_pool]

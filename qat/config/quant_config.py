@@ -1,0 +1,181 @@
+"""The complete, checked configuration, and how layers of settings become one."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+from qat.config import specs, values
+from qat.config.files import plain
+from qat.config.methods import Methods
+from qat.config.rules import PART_KEYS, Draft, Rule, covers, read_parts, read_rules
+from qat.config.schema import Attention, Bias, OpSpecs, Schedule, Spec
+from qat.config.target import PRECISION_NAME, Target
+from qat.errors import ConfigError
+
+log = logging.getLogger("qat.config")
+
+_OPTIONS = ("name", "enabled", "mode", "attention", "strict", "include")
+KEYS = (*_OPTIONS, *PART_KEYS, "rules", "schedule", "methods", "target")
+_FLOAT = OpSpecs(None, None, None, "float")
+
+
+class Layer(NamedTuple):
+    """Settings with normalized keys. A target may adapt those that are not explicit."""
+
+    settings: dict[str, Any]
+    explicit: bool
+
+
+@dataclass(frozen=True)
+class QuantConfig:
+    """What to quantize, how, and when. `qat.get_config` makes one from a name, a file or a mapping."""
+
+    name: str = field(default="custom", compare=False)
+    input_activation: Spec | None = None
+    output_activation: Spec | None = None
+    weight: Spec | None = None
+    bias: Bias = "int32"
+    rules: tuple[Rule, ...] = ()
+    target: Target = field(default_factory=Target, repr=False)
+    attention: Attention = "around"
+    strict: bool = False
+    include: tuple[str, ...] = ()
+    mode: Literal["qat", "calibrate"] = "qat"
+    schedule: Schedule = field(default_factory=Schedule)
+    methods: Methods = field(default_factory=Methods)
+    enabled: bool = True
+    # What the config was made from, so that another target can adapt it afresh. `dataclasses.replace` drops it.
+    _layers: tuple[Layer, ...] = field(default=(), init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        kinds = values.field_types(QuantConfig)
+        for name in (*_OPTIONS, *specs.PARTS, "bias", "schedule", "methods"):
+            object.__setattr__(self, name, values.convert(getattr(self, name), kinds[name], name))
+        object.__setattr__(self, "rules", read_rules(self.rules, "rules"))
+        if not isinstance(self.target, Target):
+            raise ConfigError("Choose a target with qat.get_config(config, target=...), which adapts the config to it.")
+        if self.enabled:
+            self._check()
+
+    def resolve(self, module_path: str, op_kind: str) -> OpSpecs:
+        """The specs of one op, after `include`, the rules and the target."""
+        included = not self.include or covers(self.include, module_path)
+        if not (self.enabled and included and self.target.quantizes(op_kind)):
+            return _FLOAT
+        draft = self._draft()
+        for rule in self.rules:
+            if rule.selects(module_path, op_kind):
+                draft.apply(rule)
+        wanted = set(draft.quantized)
+        for rule in self.target.rules:
+            if rule.selects(module_path, op_kind):
+                draft.apply(rule)
+        draft.quantized &= wanted  # a target fixes or skips parts, but never turns on what the user left in float
+        where = f"{module_path or 'the model'} ({op_kind})"
+        self.target.fit(draft, where)
+        resolved = draft.finish(where)
+        activation = resolved.output_activation or resolved.input_activation
+        if op_kind == "embedding" and self.target.embedding == "activation" and resolved.weight and activation:
+            return replace(resolved, weight=replace(activation, observer=resolved.weight.observer))
+        return resolved
+
+    def unmatched(self, module_paths: Iterable[str]) -> list[str]:
+        """The patterns of `include` and the rules that name none of these modules, which is most often a typo."""
+        paths = list(module_paths)
+        patterns = dict.fromkeys([*self.include, *(pattern for rule in self.rules for pattern in rule.match)])
+        return [pattern for pattern in patterns if not any(covers([pattern], path) for path in paths)]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data that needs no other file. Saved as YAML, it is an ordinary precision file."""
+        data = {name: getattr(self, name) for name in (*_OPTIONS, *specs.PARTS, "bias", "schedule", "methods")}
+        data = {name: asdict(v) if isinstance(v, Spec | Schedule | Methods) else v for name, v in data.items()}
+        rules = [rule.to_dict() for rule in self.rules]
+        return plain({**data, "rules": rules, "target": self.target.to_dict()}, "The config")
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> QuantConfig:
+        """The inverse of `to_dict`. It checks everything, and opens, imports and interpolates nothing."""
+        if not isinstance(data, dict):
+            raise ConfigError(f"A stored config must be a dict, not {type(data).__name__}.")
+        settings = values.section(plain(data, "The stored config"), KEYS, "")
+        return build([Layer(settings, explicit=True)], Target.from_dict(settings.pop("target", {})))
+
+    def _draft(self) -> Draft:
+        return Draft(OpSpecs(self.input_activation, self.output_activation, self.weight, self.bias))
+
+    def _check(self) -> None:
+        draft, target = self._draft(), self.target
+        for part in draft.quantized:
+            specs.read_changes(draft.specs[part], part)
+        draft.finish()
+        draft.explicit = {"bias", *(f"{part}.{name}" for part in specs.PARTS for name in vars(draft.specs[part]))}
+        target.fit(draft)
+        if target.attention not in (None, self.attention):
+            raise target.refusal(f"attention={self.attention}", [target.attention])
+        quantized = set(draft.quantized)
+        for i, rule in enumerate(self.rules):
+            draft = self._draft()
+            draft.apply(rule)
+            draft.finish(f"rules[{i}]")
+            target.fit(draft, f"rules[{i}]")
+            quantized |= draft.quantized
+            missing = [kind for kind in rule.op if not target.quantizes(kind)]
+            if missing and any(changes is not None for _, changes in rule.parts):
+                raise target.refusal(f"rules[{i}], which quantizes {missing[0]}", target.ops)
+        if not quantized:
+            raise ConfigError(
+                "The config quantizes nothing. Start from a preset ('base: a8w8'), give activation.bits or "
+                "weight.bits, or use the precision 'float'."
+            )
+        if target.precisions and ("weight" not in quantized or len(quantized) == 1):
+            raise target.refusal(f"float {'activations' if 'weight' in quantized else 'weights'}", target.precisions)
+
+
+def build(layers: Sequence[Layer], target: Target) -> QuantConfig:
+    """Apply the layers in order, then fit the result to the target."""
+    kinds = values.field_types(QuantConfig)
+    draft = Draft(replace(_FLOAT, bias="int32"))
+    fields: dict[str, Any] = {"rules": (), "schedule": Schedule(), "methods": Methods()}
+    undecided: dict[str, bool] = {}  # for each part that a layer names: whether none gave it a grid or null
+    for settings, explicit in layers:
+        rule = read_parts(settings, "")
+        draft.apply(rule, explicit=explicit)
+        for part, changes in rule.parts:
+            undecided[part] = undecided.get(part, True) and changes is not None and part not in draft.quantized
+        fields["rules"] += read_rules(settings.get("rules"), "rules")
+        for name in ("schedule", "methods"):
+            fields[name] = values.updated(fields[name], settings.get(name), name)
+        fields.update(
+            {name: values.convert(settings[name], kinds[name], name) for name in _OPTIONS if name in settings}
+        )
+        if explicit and "attention" in settings:
+            draft.explicit.add("attention")
+    if not fields.get("enabled", True):
+        draft.quantized.clear()
+    elif missing := [part for part, lacks_grid in undecided.items() if lacks_grid]:
+        raise ConfigError(f"{missing[0]}.bits is missing. Give it, or start from a preset, as in 'base: a8w8'.")
+
+    draft.finish()  # what can work nowhere is said first, and without blaming the target
+    changed = target.fit(draft)
+    attention = fields.get("attention", "around")
+    if target.attention not in (None, attention) and "attention" not in draft.explicit:
+        changed.append(f"attention {attention} -> {target.attention}")
+        fields["attention"] = target.attention
+    parts = draft.finish()
+    fields["name"] = _true_name(fields.get("name"), parts)
+    config = QuantConfig(**fields, **{**vars(parts), "bias": draft.bias}, target=target)
+    object.__setattr__(config, "_layers", tuple(layers))
+    if changed and config.enabled:
+        log.info("The target '%s' adapted %s: %s.", target.name, config.name, "; ".join(changed))
+    return config
+
+
+def _true_name(name: str | None, parts: OpSpecs) -> str:
+    """A name of the form aNwM follows overridden bits, so that no table shows 4-bit results as a8w8."""
+    if name and not PRECISION_NAME.fullmatch(name.lower()):
+        return name
+    activation = parts.input_activation or parts.output_activation
+    return (f"a{activation.bits}" if activation else "") + (f"w{parts.weight.bits}" if parts.weight else "") or "float"

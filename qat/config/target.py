@@ -1,0 +1,161 @@
+"""Targets: what a chip or a runtime can run, as data, and how specs are fitted to that."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+from qat.config import specs, values
+from qat.config.files import plain
+from qat.config.rules import Draft, Rule, read_kinds, read_rules
+from qat.config.schema import Attention, Bias, Granularity, Mapping, Spec
+from qat.errors import ConfigError
+
+PRECISION_NAME = re.compile(r"a(\d{1,3})w(\d{1,3})")
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One integer format of a target. The first mapping replaces a preset's that is not listed."""
+
+    qmin: int
+    qmax: int
+    mappings: tuple[Mapping, ...] = ("affine", "symmetric", "symmetric_no_clip")
+    granularities: tuple[Granularity, ...] = ("tensor", "channel")
+    scale_floor: float = 0.0
+    dynamic: bool = False
+    zero_point_shift: bool = False
+
+    def __post_init__(self) -> None:
+        if self.qmin >= self.qmax:
+            raise ConfigError(f"qmin ({self.qmin}) must be less than qmax ({self.qmax})")
+        if not self.mappings or not self.granularities:
+            raise ConfigError("mappings and granularities each need at least one entry")
+
+    @property
+    def bits(self) -> int:
+        return Spec(self.qmin, self.qmax).bits
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where the model will run. An empty list of precisions, grids or ops, like None, sets no limit."""
+
+    name: str = "custom"
+    precisions: tuple[str, ...] = ()
+    activation: tuple[Grid, ...] = ()
+    weight: tuple[Grid, ...] = ()
+    bias: Bias | None = None
+    attention: Attention | None = None
+    embedding: Literal["weight", "activation"] = "weight"  # the spec that embedding tables take
+    ops: tuple[str, ...] = ()  # the kinds that get quantizers of their own
+    fuse: tuple[tuple[str, str], ...] = ()  # (producer, activation): one quantizer after both
+    fuse_symmetric: bool = True
+    share: tuple[str, ...] = ()  # inputs and output use one range
+    rules: tuple[Rule, ...] = ()  # applied after the config's
+    delegate: Literal["xnnpack", "arm"] | None = None  # the ExecuTorch backend of a .pte file
+
+    @classmethod
+    def from_dict(cls, data: object) -> Target:
+        kinds = values.field_types(cls)
+        fields = {}
+        for name, value in values.section(data, kinds, "target").items():
+            key = f"target.{name}"
+            if name in ("ops", "share"):
+                fields[name] = read_kinds(value, key)
+            else:
+                reader = {"precisions": _read_precisions, "fuse": _read_fusions, "rules": read_rules}.get(name)
+                fields[name] = reader(value, key) if reader else values.convert(value, kinds[name], key)
+        return cls(**fields)  # type: ignore[arg-type]
+
+    def to_dict(self) -> dict[str, Any]:
+        fuse: dict[str, list[str]] = {}
+        for producer, activation in self.fuse:
+            fuse.setdefault(producer, []).append(activation)
+        return plain({**asdict(self), "fuse": fuse, "rules": [rule.to_dict() for rule in self.rules]}, "The target")
+
+    def quantizes(self, op_kind: str) -> bool:
+        """Whether an op of this kind gets quantizers when it is not fused into another."""
+        return not self.ops or op_kind in self.ops
+
+    def fit(self, draft: Draft, prefix: str = "") -> list[str]:
+        """Adapt the draft and return what changed. An explicit setting that would have to change is refused."""
+        bits = {part: draft.specs[part].bits for part in draft.quantized}
+        if self.precisions and "weight" in bits:
+            for name in {f"a{bits[part]}w{bits['weight']}" for part in specs.ACTIVATIONS if part in bits}:
+                if name not in self.precisions:
+                    raise self.refusal(f"{name} ({prefix})" if prefix else name, self.precisions)
+        changed = []
+        for part in (part for part in specs.PARTS if part in draft.quantized):
+            before = draft.specs[part]
+            explicit = {key.partition(".")[2] for key in draft.explicit if key.startswith(f"{part}.")}
+            key = values.join(prefix, part)
+            draft.specs[part] = after = self._fit_spec(before, part, explicit, key)
+            changed += [
+                f"{key}.{name} {old} -> {getattr(after, name)}"
+                for name, old in vars(before).items()
+                if old != getattr(after, name)
+            ]
+        if self.bias not in (None, draft.bias) and "weight" in draft.quantized:
+            assert self.bias is not None
+            if "bias" in draft.explicit:
+                raise self.refusal(f"{values.join(prefix, 'bias')}={draft.bias}", [self.bias])
+            changed.append(f"{values.join(prefix, 'bias')} {draft.bias} -> {self.bias}")
+            draft.bias = self.bias
+        return changed
+
+    def refusal(self, setting: str, choices: Collection[object]) -> ConfigError:
+        valid = ", ".join(dict.fromkeys(map(str, choices)))
+        return ConfigError(f"The target '{self.name}' cannot run {setting}. It takes: {valid}.")
+
+    def _fit_spec(self, spec: Spec, part: str, explicit: set[str], key: str) -> Spec:
+        grids = self.weight if part == "weight" else self.activation
+        if not grids:
+            return spec
+        # Bits and granularity are what a precision means, so not even a preset has them changed.
+        wide_enough = [grid for grid in grids if grid.bits == spec.bits]
+        if not wide_enough:
+            raise self.refusal(f"{key}.bits={spec.bits}", [grid.bits for grid in grids])
+        usable = [grid for grid in wide_enough if spec.granularity in grid.granularities]
+        if not usable:
+            choices = [granularity for grid in wide_enough for granularity in grid.granularities]
+            raise self.refusal(f"{key}.granularity={spec.granularity}", choices)
+        grid = max(usable, key=lambda g: ((g.qmin, g.qmax) == (spec.qmin, spec.qmax), spec.mapping in g.mappings))
+        for name in ("dynamic", "zero_point_shift"):
+            if getattr(spec, name) and not getattr(grid, name):
+                raise self.refusal(f"{key}.{name}={getattr(spec, name)}", [getattr(Spec(), name)])
+        if spec.zero_point and "affine" not in grid.mappings:
+            raise self.refusal(f"{key}.zero_point={spec.zero_point}", [0])
+        fitted = replace(
+            spec,
+            qmin=grid.qmin,
+            qmax=grid.qmax,
+            mapping=spec.mapping if spec.mapping in grid.mappings else grid.mappings[0],
+            scale_floor=max(spec.scale_floor, grid.scale_floor),
+        )
+        limits = [f"[{each.qmin}, {each.qmax}]" for each in usable]
+        floor = [f"{grid.scale_floor} or more"]
+        for name, takes in (("mapping", grid.mappings), ("qmin", limits), ("qmax", limits), ("scale_floor", floor)):
+            if name in explicit and getattr(spec, name) != getattr(fitted, name):
+                raise self.refusal(f"{key}.{name}={getattr(spec, name)}", takes)
+        if spec.scale is not None and spec.scale < grid.scale_floor:
+            raise self.refusal(f"{key}.scale={spec.scale}", floor)
+        return fitted
+
+
+def _read_precisions(value: object, key: str) -> tuple[str, ...]:
+    names = tuple(values.normalize(name) for name in values.as_list(value))
+    for name in names:
+        if not PRECISION_NAME.fullmatch(name):
+            raise ConfigError(f"{key}: '{name[:100]}' is not a precision. Write aNwM, as in a8w4.")
+    return names
+
+
+def _read_fusions(value: object, key: str) -> tuple[tuple[str, str], ...]:
+    return tuple(
+        (read_kinds(producer, key)[0], activation)
+        for producer, activations in sorted(values.section(value or {}, None, key).items())
+        for activation in read_kinds(activations, f"{key}.{producer}")
+    )
