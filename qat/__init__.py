@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from qat import observers
+from qat import methods, observers
 from qat.api import calibrate, prepare, remove, step
 from qat.backends import add_backend, get_backend, set_backend
 from qat.config import Precision, QuantConfig, get_config
@@ -11,6 +11,7 @@ from qat.emulate import emulate_int
 from qat.errors import ConfigError, QatError, QatWarning
 from qat.fake_quantize import FakeQuantize
 from qat.graph.registration import register_op
+from qat.report import report
 
 if TYPE_CHECKING:
     from qat.callbacks import QuantizationAwareTraining
@@ -38,10 +39,12 @@ __all__ = [
     "get_backend",
     "get_config",
     "load",
+    "methods",
     "observers",
     "prepare",
     "register_op",
     "remove",
+    "report",
     "set_backend",
     "step",
 ]

@@ -126,6 +126,25 @@ def traced_frames() -> Iterator[tuple[CodeType, Position]]:
         frame = getattr(frame, "parent", None)
 
 
+def compiler_dispatches() -> set[Any] | None:
+    """The functions that the compiler shows to modes; None while it is not loaded. It leaves out some that eager shows."""
+    module = sys.modules.get("torch._dynamo.variables.torch")
+    return None if module is None else module.get_overridable_functions()
+
+
+def traced_calls() -> Iterator[tuple[Any, str]]:
+    """Each function that the compiler has traced so far and that returns floats, with the stack that called it."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    for node in InstructionTranslator.current_tx().output.graph.nodes:
+        value = node.meta.get("example_value")
+        if node.op.startswith("call_") and isinstance(value, Tensor) and value.is_floating_point():
+            yield (
+                getattr(Tensor, node.target, None) if isinstance(node.target, str) else node.target,
+                node.stack_trace or "",
+            )
+
+
 def leave_graph(reason: str) -> None:
     """Make the compiler run the calling code eagerly; under fullgraph=True it raises with `reason`."""
     if torch.compiler.is_dynamo_compiling():
@@ -135,3 +154,34 @@ def leave_graph(reason: str) -> None:
 def eager() -> AbstractContextManager[Any]:
     """Run compiled modules and functions as plain Python."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+copy_all = torch._foreach_copy_
+will_reach = torch._C._will_engine_execute_node  # whether the running backward pass gets to this autograd node
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been written in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_stored(tensor: Tensor) -> bool:
+    """Whether a kernel may work on the tensor's memory: it has some, and nothing traces or transforms the ops."""
+    return not (
+        tensor.layout is not torch.strided
+        or tensor.is_nested
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python wrapper that serves torch.func. Only for tensors that are `is_stored`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined,misc]
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The dictionary in which the module keeps its parameters."""
+    return module._parameters

@@ -31,7 +31,8 @@ class Analysis:
         layers = {key for key, node in self.nodes.items() if self._always_layer(node)}
         self.activations = self._downstream([*layers, *(leaf for leaf in leaves if leaf.startswith(INPUT))])
         self.layers = layers | {key for key in self.activations & self.nodes.keys() if self.weights(self.nodes[key])}
-        self.learned = self._downstream(self.layers)
+        products = [key for key, node in self.nodes.items() if node.kind == "matmul" and key in self.activations]
+        self.computed = self._downstream([*self.layers, *products])  # what cannot be a mask
 
         losses = self._downstream(key for key, node in self.nodes.items() if node.loss)
         layers = {key for key in self.layers if not self.nodes[key].loss}
@@ -112,14 +113,14 @@ class Analysis:
         }
         for key in reversed(self.nodes):  # arithmetic that only makes a mask out of a float input
             users = self.users.get(key, ())
-            if key not in self.learned and (key in mask_arguments or (users and masked.issuperset(users))):
+            if key not in self.computed and (key in mask_arguments or (users and masked.issuperset(users))):
                 masked.add(key)
         return masked
 
     def _has_plain_addend(self, key: str) -> bool:
         node = self.nodes[key]
         addends = [operand for operand in node.operands if node.kind != "matmul" or operand.role == "mask"]
-        return any(self.learned.isdisjoint(addend.sources) and not self.is_parameter(addend) for addend in addends)
+        return any(self.computed.isdisjoint(addend.sources) and not self.is_parameter(addend) for addend in addends)
 
     def _is(self, key: str, *kinds: str) -> bool:
         return key in self.nodes and self.nodes[key].kind in kinds

@@ -74,6 +74,8 @@ def inject(model: nn.Module, config: QuantConfig, run: Run) -> Runtime:
                 f"{f'The submodule {path!r}' if path else 'This model'} is already prepared. "
                 "Call qat.remove on it first to prepare it anew."
             )
+    if unmatched := config.unmatched(path for path, _ in scopes.named_scopes(model)):
+        warnings.warn(f"No module of this model matches {', '.join(map(repr, unmatched))}.", QatWarning, stacklevel=2)
     flow = Dataflow()
     runtime = Runtime(model, config, flow, Plan((), (), {}))
     try:

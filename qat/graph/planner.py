@@ -64,8 +64,12 @@ class _Planner:
         self.floats = {key: reason for key in self.nodes if (reason := self._float_reason(key)) is not None}
         self.folds = {key: norm for key in self.nodes if (norm := self._folded_norm(key)) is not None}
         self.layer_of = {norm: key for key, norm in self.folds.items()}
+        for key in self.layer_of:
+            self.floats.pop(key, None)
         self.fusions = {key: user for key in self.nodes if (user := self._fused_activation(key)) is not None}
         self.producer_of = {user: key for key, user in self.fusions.items()}
+        for key in self.producer_of:
+            self.floats.pop(key, None)
 
         self.quantizers: dict[Hashable, QuantizerPlan] = {}
         self.shared: dict[Hashable, Hashable] = {}
@@ -93,7 +97,7 @@ class _Planner:
         reason = self.analysis.float_reason(key)
         if reason is not None:
             return reason, True
-        if is_skipped(self._specs(key)) and (node.known or is_skipped(self.resolve(node.path, "linear"))):
+        if is_skipped(self._specs(key)):
             return SKIPPED if is_skipped(self.resolve(node.path, "linear")) else UNQUANTIZED, True
         if node.outside:
             return OUTSIDE, False
@@ -106,7 +110,9 @@ class _Planner:
         """The site that alone reads this one's result, as its only data and with nothing in between."""
         users = self.analysis.users.get(key, [])
         users = [user for user in users if user in self.analysis.deployed or self.nodes[user].outside]
-        if key in self.floats or self.nodes[key].is_result or len(users) != 1 or users[0] in self.floats:
+        if key in self.floats or self.nodes[key].is_result or len(users) != 1:
+            return None
+        if self.floats.get(users[0], (UNQUANTIZED,))[0] != UNQUANTIZED:  # a ReLU can fuse where a lone one gets nothing
             return None
         operand = self.nodes[users[0]].operands[0]
         return users[0] if operand.direct and operand.sources == (key,) else None

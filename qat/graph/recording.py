@@ -22,7 +22,7 @@ _MASK_LEVEL = -1e4  # the mildest stand-in for -inf in common use
 
 def is_mask(tensor: Tensor) -> bool:
     """Whether the values are those of an additive attention mask."""
-    if tensor.numel() == 0 or tensor.is_meta or tensor.layout != torch.strided:
+    if torch.compiler.is_compiling() or tensor.numel() == 0 or tensor.is_meta or tensor.layout != torch.strided:
         return False
     low, high = (float(value) for value in tensor.detach().aminmax())
     return low <= -1e30 or (low <= 0.99 * _MASK_LEVEL and high <= 0)

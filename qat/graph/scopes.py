@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from qat import torch_private
 from qat.errors import QatError
-from qat.graph import callsites, ops
+from qat.graph import callsites, compiling, ops
 
 
 class Owner(Protocol):
@@ -32,8 +32,14 @@ class Scope:
         self.is_loss = _is_loss(module)
         self.replaced: Callable[..., Any] | None = module.__dict__.get("forward")
         self.synchronized = isinstance(module, nn.SyncBatchNorm)
+        self.has_fused_path = isinstance(module, compiling.FUSED_MODULES)
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.has_fused_path and torch.compiler.is_dynamo_compiling():
+            return compiling.without_fused_path(self.module, self._forward, args, kwargs)
+        return self._forward(args, kwargs)
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.replaced is not None:
             return self.replaced(*args, **kwargs)
         if self.synchronized and self.module.training:
@@ -118,9 +124,11 @@ def _run_outermost(scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     call = scope.owner.begin(scope)
     if call is None:
         return scope.forward(args, kwargs)
+    compiling.show_ops()
     call.enter(args, kwargs)
     with call:
         result = scope.forward(args, kwargs)
+    compiling.require_all_seen()
     return call.leave(scope.module, args, kwargs, result)
 
 

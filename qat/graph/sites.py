@@ -13,7 +13,6 @@ from qat.errors import QatError, QatWarning
 from qat.graph import callsites, ops
 from qat.graph.dataflow import MAX_OCCURRENCES, Dataflow
 from qat.graph.plan import Plan, SitePlan
-from qat.graph.planner import is_skipped
 from qat.graph.ranges import Quantizer
 from qat.graph.recording import is_mask
 from qat.graph.scopes import Scope
@@ -130,9 +129,14 @@ class SiteTable:
         return None
 
     def _is_harmless(self, key: Key, scope: Scope, op: ops.Op, operands: list[Tensor]) -> bool:
-        if is_skipped(self.config.resolve(key[0], op.kind)):
-            return True
-        if any(op.role(slot, operand) in ("weight", "factor") for slot, operand in enumerate(operands)):
+        specs = self.config.resolve(key[0], op.kind)
+        roles = {op.role(slot, operand) for slot, operand in enumerate(operands)}
+        has_weight = "weight" in roles or (
+            "factor" in roles and any(isinstance(view_base(x), nn.Parameter) for x in operands)
+        )
+        if specs.input_activation is None and specs.output_activation is None:
+            return specs.weight is None or not has_weight
+        if not roles.isdisjoint(("weight", "factor")):
             return False
         floats = [operand for operand in operands if operand.is_floating_point()]
         buffers = {id(buffer) for buffer in scope.module.buffers()}
