@@ -1,0 +1,5 @@
+"""Tables and plots for people. `docs/report.md` says how to read them."""
+
+from qat.report.api import Report, report
+
+__all__ = ["Report", "report"]

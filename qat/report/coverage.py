@@ -1,0 +1,139 @@
+"""Reads from a runtime what is quantized, on which grid, and what stays in float."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal
+
+from torch import Tensor
+
+from qat.config import Spec
+from qat.graph.plan import SitePlan
+from qat.graph.ranges import Quantizer
+from qat.graph.runtime import Runtime
+from qat.graph.sites import UNPLANNED, Site
+from qat.graph.weights import WeightQuantizer
+from qat.report.contents import FloatRow, SiteRow
+
+ROOT = "(model)"  # the layer of the ops in the model's own forward
+_PER = {"tensor": "", "channel": " per channel", "token": " per token"}
+
+
+def limits(spec: Spec, scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+    """The values of the lowest and the highest code."""
+    origin = offset + spec.zero_point_shift
+    return (origin + spec.qmin) * scale, (origin + spec.qmax) * scale
+
+
+def leaders(runtime: Runtime) -> list[SitePlan]:
+    """For each site, the first op of the group that it is fused into: a convolution, for its BatchNorm and ReLU."""
+    sites = runtime.plan.sites
+    before = {site.fused_with: index for index, site in enumerate(sites) if site.fused_with is not None}
+    found = []
+    for index in range(len(sites)):
+        while index in before:
+            index = before[index]
+        found.append(sites[index])
+    return found
+
+
+def module_of(runtime: Runtime, site: SitePlan) -> str:
+    return runtime.flow.nodes[site.node].path
+
+
+def site_rows(runtime: Runtime) -> list[SiteRow]:
+    rows = []
+    for site, leader in zip(runtime.sites.all, leaders(runtime), strict=True):
+        if site.is_float:
+            continue
+        for tensor, quantizer, note in _tensors(runtime, site):
+            row = SiteRow(
+                site=site.name,
+                layer=module_of(runtime, leader) or ROOT,
+                op=site.plan.kind,
+                tensor=tensor,
+                quantizer=None,
+                grid="float" if site.plan.fused_with is None else "fused",
+                low=None,
+                high=None,
+                scale=None,
+                zero_point=None,
+                sqnr=None,
+                clipped=None,
+                levels_used=None,
+                levels=None,
+                note=note,
+            )
+            if quantizer is not None:
+                _add_grid(row, site, quantizer)
+            rows.append(row)
+    return rows
+
+
+def _tensors(
+    runtime: Runtime, site: Site
+) -> Iterator[tuple[Literal["input", "weight", "output"], Quantizer | None, str]]:
+    plan = site.plan
+    for _, quantizer in site.inputs:
+        yield "input", quantizer, ""
+    for _, weight in site.weights:
+        notes = [weight.name] if len(site.weights) > 1 else []
+        notes += ["BatchNorm folded in"] * (weight.norm is not None) + ["int32 bias"] * (site.input_grid is not None)
+        yield "weight", weight, ", ".join(notes)
+    output = site.output if plan.keeps is None else runtime.quantizers[plan.keeps]
+    if output is not None:
+        yield "output", output, "" if output.name == site.name else f"on the grid of {output.name}"
+    elif plan.fused_with is None:
+        wanted = runtime.config.resolve(module_of(runtime, plan), plan.kind).output_activation
+        yield "output", None, "holds masked scores" if wanted else "the config gives it no quantizer"
+    elif not (site.inputs or site.weights):
+        yield "output", None, f"quantized after {runtime.plan.sites[plan.fused_with].name}"
+
+
+def _add_grid(row: SiteRow, site: Site, quantizer: Quantizer) -> None:
+    spec = quantizer.spec
+    row["quantizer"], row["grid"], row["levels"] = quantizer.name, _describe(quantizer), spec.qmax - spec.qmin + 1
+    if quantizer.table is None:
+        return
+    if not quantizer.ready:
+        row["note"] = ", ".join(filter(None, ["no range yet", row["note"]]))
+        return
+    if isinstance(quantizer, WeightQuantizer):
+        scale, offset = quantizer.deployed_grid(None if site.bias is None else site.bias.whole())
+    else:
+        scale, offset = quantizer.parameters()
+    low, high = limits(spec, scale, offset)
+    row["low"], row["high"] = float(low.min()), float(high.max())
+    if scale.numel() == 1:
+        row["scale"], row["zero_point"] = float(scale), -int(offset)
+
+
+def _describe(quantizer: Quantizer) -> str:
+    spec = quantizer.spec
+    whole = f"{'int' if spec.qmin else 'uint'}{spec.bits}"
+    is_whole = spec.qmax - spec.qmin + 1 == 2**spec.bits and spec.qmin in (0, -spec.qmax - 1)
+    per = _PER.get(spec.granularity, f" per {spec.group_size}")
+    if isinstance(quantizer, WeightQuantizer):
+        block = quantizer.block
+        if block is None:
+            per = " per tensor"
+        elif block[quantizer.weight_plan.layout.input_axis] != spec.group_size:
+            per = _PER["channel"]  # also where groups do not divide the layer
+    source = ", dynamic" if spec.dynamic else ", fixed" if spec.scale is not None else ", learned" * spec.learned
+    mapping = "affine" if spec.mapping == "affine" else "symmetric"
+    return f"{whole if is_whole else f'[{spec.qmin}, {spec.qmax}]'} {mapping}{per}{source}"
+
+
+def float_rows(runtime: Runtime, unplanned: dict[tuple[str, str, str], str]) -> list[FloatRow]:
+    reasons = runtime.plan.float_parameters
+    if not runtime.config.enabled:
+        reasons = {name: "the precision is float" for name, _ in runtime.model.named_parameters()}
+    return [
+        *(FloatRow(name=name, kind=key[1], reason=UNPLANNED, intended=False) for key, name in unplanned.items()),
+        *(
+            FloatRow(name=site.name, kind=site.kind, reason=site.float_reason, intended=site.intended)
+            for site in runtime.plan.sites
+            if site.float_reason is not None
+        ),
+        *(FloatRow(name=name, kind="parameter", reason=reason, intended=True) for name, reason in reasons.items()),
+    ]
