@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from qat import methods  # noqa: F401  (importing it lets configs switch the methods on)
 from qat.config import get_config
-from qat.errors import QatError
 from qat.fake_quantize import FakeQuantize
 from qat.graph import injection
+from qat.graph.injection import Run
+from qat.graph.inputs import call_with, prepared_runtime, runs_on
+from qat.graph.method import before_ranges
+from qat.graph.recording import untouched
 from qat.graph.runtime import Runtime, runtime_of, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def call_with(model: Callable[..., Any], inputs: Any) -> Any:
-    """Call a model on a tensor, on positional arguments in a tuple or list, or on keyword arguments in a mapping."""
-    if isinstance(inputs, Mapping):
-        return model(**inputs)
-    return model(*inputs) if type(inputs) in (tuple, list) else model(inputs)
-
-
-def prepared_runtime(model: nn.Module) -> Runtime:
-    runtime = runtime_of(model)
-    if runtime is None:
-        raise QatError(f"This {type(model).__name__} is not prepared. Call qat.prepare or qat.load on it first.")
-    return runtime
 
 
 def prepare(model: Model, config: Any, example_inputs: Any, *, forward: Callable[[Any], Any] | None = None) -> Model:
@@ -40,7 +32,13 @@ def prepare(model: Model, config: Any, example_inputs: Any, *, forward: Callable
         forward: Called with `example_inputs` in place of the model, for a model that is not run by calling it.
     """
     root, config = unwrapped(model), get_config(config)
-    injection.inject(root, config, partial(forward or partial(call_with, root), example_inputs))
+    run = partial(forward or partial(call_with, root), example_inputs)
+    runtime = injection.inject(root, config, run)
+    try:
+        before_ranges(runtime, run)
+    except BaseException:
+        runtime.detach()
+        raise
     return model
 
 
@@ -51,12 +49,47 @@ def calibrate(model: Model, batches: Iterable[Any], *, forward: Callable[[Any], 
         batches: Each is what `prepare` takes as example inputs.
         forward: Called with each batch in place of the model, for loaders that yield labels too.
     """
-    runtime = prepared_runtime(model)
-    if isinstance(batches, (Tensor, Mapping)):
-        raise QatError("qat.calibrate takes an iterable of batches, not one batch. Pass [batch].")
-    run = forward or partial(call_with, runtime.model)
-    injection.calibrate(runtime, (partial(run, batch) for batch in batches))
+    root = unwrapped(model)
+    own = [module for module in root.modules() if isinstance(module, FakeQuantize)]
+    runtime = runtime_of(root) if own else prepared_runtime(root)
+    runs = runs_on(root, batches, forward, "qat.calibrate")
+    with ExitStack() as stack:
+        for quantizer in own:
+            stack.enter_context(quantizer.calibrating())
+        runs = _keeping_buffers(own, runs) if own else runs
+        if runtime is None or not runtime.config.enabled:
+            for run in runs if own else ():
+                with untouched(root, training=False):
+                    run()
+        else:
+            injection.calibrate(runtime, runs if runtime.calibrated else _starting(runtime, runs))
+            for method in runtime.methods:
+                method.after_calibration(runtime)
     return model
+
+
+def _starting(runtime: Runtime, runs: Iterator[Run]) -> Iterator[Run]:
+    """The weights may have been trained or loaded since `prepare`, so the methods start again at the first batch."""
+    for number, run in enumerate(runs):
+        if number == 0:
+            before_ranges(runtime, run)
+        yield run
+
+
+def _keeping_buffers(modules: list[FakeQuantize], runs: Iterator[Run]) -> Iterator[Run]:
+    """Calibration puts a model's buffers back after each batch, but what these have observed is to stay."""
+    kept: list[tuple[Tensor, Tensor]] = []
+
+    def run_and_keep(run: Run) -> Any:
+        result = run()
+        kept[:] = [(buffer, buffer.clone()) for module in modules for buffer in module.buffers()]
+        return result
+
+    for run in runs:
+        yield partial(run_and_keep, run)
+        with torch.no_grad():
+            for buffer, value in kept:
+                buffer.copy_(value)
 
 
 def step(model: nn.Module, *, grad_scale: Tensor | float | None = None) -> None:

@@ -20,8 +20,8 @@ class Methods:
     oscillation: Literal["none", "track", "freeze", "dampen"] = "none"
     oscillation_momentum: float = 0.01  # the weight of the newest step in a weight's oscillation rate
     oscillation_threshold: float = 0.02  # the rate, per step, above which a weight counts as oscillating
-    dampening: float = 0.01  # the share of its distance to the grid that an oscillating weight moves per step
-    distill: float = 0.0  # the weight of the distillation loss, beside 1 for the user's own
+    dampening: float = 0.1  # the share of its distance to the grid that an oscillating weight moves per step
+    distill: float = 0.0  # the size of the distillation gradient, beside 1 for that of the user's loss
     distill_loss: Literal["kl", "mse"] = "kl"
     distill_temperature: float = 1.0
     quantized_share: float = 1.0  # quantization noise: the share of the weights that a training step quantizes

@@ -9,6 +9,7 @@ from qat.config import Spec
 from qat.observers.base import RangeModule
 
 _BETAS = (0.9, 0.999)
+_OFFSET_SHARE = 1.0
 
 
 class Learner(RangeModule):
@@ -19,19 +20,36 @@ class Learner(RangeModule):
     square: Tensor
     steps: Tensor
     exact_offset: Tensor
+    offset_rate: Tensor  # relative to the scale's
 
     def __init__(self, spec: Spec, size: int, device: torch.device) -> None:
         super().__init__()
         self.spec = spec
         self.register_buffer("gradient", torch.zeros(2, size, dtype=torch.float32, device=device), persistent=False)
-        for name, shape in (("mean", (2, size)), ("square", (2, size)), ("steps", (size,)), ("exact_offset", (size,))):
-            self.register_buffer(name, torch.zeros(shape, dtype=torch.float32, device=device))
+        for name in ("mean", "square"):
+            self.register_buffer(name, torch.zeros(2, size, dtype=torch.float32, device=device))
+        for name in ("steps", "exact_offset", "offset_rate"):
+            self.register_buffer(name, torch.zeros(size, dtype=torch.float32, device=device))
 
     def restart(self, fresh: Tensor, offset: Tensor) -> None:
         """Forget the history of the ranges that an observer has just set."""
         for state in (self.gradient, self.mean, self.square, self.steps):
             state.masked_fill_(fresh, 0)
         self.exact_offset.copy_(torch.where(fresh, offset, self.exact_offset))
+        # Data of one sign, as after a ReLU, has nothing to gain from another offset, and a level to lose.
+        two_sided = (offset > -self.spec.qmax) & (offset < -self.spec.qmin)
+        self.offset_rate.copy_(torch.where(fresh, two_sided * self._offset_rate, self.offset_rate))
+
+    @property
+    def _offset_rate(self) -> float:
+        return _OFFSET_SHARE * (self.spec.qmax - self.spec.qmin)
+
+    def centre(self, chosen: Tensor, offset: Tensor) -> None:
+        """Put zero in the middle of the chosen ranges."""
+        if self.spec.mapping == "affine":
+            for state in (offset, self.exact_offset):
+                state.masked_fill_(chosen, -((self.spec.qmin + self.spec.qmax + 1) // 2))
+            self.offset_rate.masked_fill_(chosen, self._offset_rate)
 
     def update(self, scale: Tensor, offset: Tensor, rate: float) -> None:
         spec, gradient = self.spec, self.gradient
@@ -47,6 +65,6 @@ class Learner(RangeModule):
         move = self.mean / spread * (active * -rate / (1 - _BETAS[0] ** steps))
         scale.mul_(move[0].exp()).clamp_(min=spec.scale_floor)
         if spec.mapping == "affine":
-            self.exact_offset.add_(move[1], alpha=spec.qmax - spec.qmin).clamp_(-spec.qmax, -spec.qmin)
+            self.exact_offset.addcmul_(move[1], self.offset_rate).clamp_(-spec.qmax, -spec.qmin)
             offset.copy_(self.exact_offset.round())
         gradient.zero_()

@@ -25,8 +25,14 @@ class Method(RangeModule):
         """What a training pass uses in place of `quantized`. Called only if `alters_weights`."""
         return quantized
 
+    def before_ranges(self, runtime: Runtime, run: Callable[[], Any]) -> None:
+        """Called by `prepare` and by the first `calibrate`, while weights may still change. `run` runs one batch."""
+
     def before_calibration(self, runtime: Runtime) -> None:
         """Called before `calibrate` shows the model its first batch."""
+
+    def after_calibration(self, runtime: Runtime) -> None:
+        """Called once `calibrate` has set the ranges."""
 
     def after_call(self, call: Training, module: nn.Module, args: Args, kwargs: Kwargs, result: Any) -> Any:
         """The result of an outermost training call, which has left its mode by now."""
@@ -34,6 +40,12 @@ class Method(RangeModule):
 
     def after_step(self, runtime: Runtime) -> None:
         """Called once the ranges have moved."""
+
+
+def before_ranges(runtime: Runtime, run: Callable[[], Any]) -> None:
+    for method in runtime.methods:
+        method.before_ranges(runtime, run)
+    runtime.read_gains()
 
 
 # Each makes the methods that a runtime's config asks for, by name. qat.methods adds to it.

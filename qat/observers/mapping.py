@@ -68,13 +68,14 @@ def grid_qparams(lo: Tensor, hi: Tensor, grid: Grid | Spec) -> tuple[Tensor, Ten
     if grid.mapping != "affine":
         zero = math.trunc((grid.qmin + grid.qmax + 1) / 2)
         if grid.mapping == "symmetric":
-            scale = torch.maximum(-lo, hi) / (steps / 2)
+            scale = _divided(torch.maximum(-lo, hi), steps / 2)
         else:
-            scale = torch.maximum(-lo / max(zero - grid.qmin - shift, 0.5), hi / max(grid.qmax - zero + shift, 0.5))
+            below, above = max(zero - grid.qmin - shift, 0.5), max(grid.qmax - zero + shift, 0.5)
+            scale = torch.maximum(_divided(-lo, below), _divided(hi, above))
         scale = _storable(scale, grid)
         return scale, torch.full_like(scale, zero)
 
-    scale = (hi / 2 - lo / 2) / (steps / 2)  # halved first: hi - lo can overflow
+    scale = _divided(hi / 2 - lo / 2, steps / 2)  # halved first: hi - lo can overflow
     if not keeps_zero:
         # Far from zero, float32 cannot tell finer steps apart, and the zero point would outgrow int32.
         scale = torch.maximum(scale, torch.maximum(-lo, hi) * 2.0**-22)
@@ -92,6 +93,10 @@ def spec_qparams(lo: Tensor, hi: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
         like = lo.float()
         return torch.full_like(like, spec.scale), torch.full_like(like, spec.zero_point)
     return grid_qparams(lo, hi, spec)
+
+
+def _divided(x: Tensor, divisor: float) -> Tensor:
+    return x / x.new_full((), divisor)  # CUDA would multiply by a Python number's reciprocal, and differ from the CPU
 
 
 def _storable(scale: Tensor, grid: Grid | Spec) -> Tensor:

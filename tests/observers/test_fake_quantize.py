@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import qat
 from qat.config.schema import Spec
 from qat.emulate import emulate_int
 from qat.errors import ConfigError, QatError
@@ -216,3 +217,18 @@ def test_emulate_int_by_hand():
 def test_emulate_int_names_mistakes(arguments, message):
     with pytest.raises(ConfigError, match=message):
         emulate_int(torch.ones(2), *arguments)
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_calibrate_and_step_reach_the_quantizers_in_a_model(prepared):
+    quantizer = FakeQuantize(MinMaxObserver, qmin=0, qmax=10)
+    model = nn.Sequential(quantizer, nn.Linear(1, 1))
+    if prepared:
+        qat.prepare(model, "a8w8", torch.ones(1, 1))
+    qat.calibrate(model, [torch.tensor([[peak]]) for peak in (10.0, 30.0, 20.0)])
+    assert quantizer.scale == 3
+    qat.step(model)
+    model(torch.tensor([[50.0]]))
+    assert quantizer.scale == 3
+    qat.step(model)
+    assert quantizer.scale == 5

@@ -1,0 +1,35 @@
+"""From what users pass to the public functions, to a runtime and to runs of its model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from qat.errors import QatError
+from qat.graph.runtime import Runtime, runtime_of
+
+
+def call_with(model: Callable[..., Any], inputs: Any) -> Any:
+    """Call a model on a tensor, on positional arguments in a tuple or list, or on keyword arguments in a mapping."""
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if type(inputs) in (tuple, list) else model(inputs)
+
+
+def runs_on(
+    model: nn.Module, batches: Iterable[Any], forward: Callable[[Any], Any] | None, caller: str
+) -> Iterator[Callable[[], Any]]:
+    """For each batch, a function that runs the model on it."""
+    if isinstance(batches, (Tensor, Mapping)):
+        raise QatError(f"{caller} takes an iterable of batches, not one batch. Pass [batch].")
+    return (partial(forward or partial(call_with, model), batch) for batch in batches)
+
+
+def prepared_runtime(model: nn.Module) -> Runtime:
+    runtime = runtime_of(model)
+    if runtime is None:
+        raise QatError(f"This {type(model).__name__} is not prepared. Call qat.prepare or qat.load on it first.")
+    return runtime

@@ -1,0 +1,97 @@
+"""BatchNorm re-estimation: running statistics lag behind weights whose codes keep flipping."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat.errors import QatError
+from qat.graph import distributed
+from qat.graph.executor import Evaluation
+from qat.graph.injection import executing
+from qat.graph.inputs import prepared_runtime, runs_on
+from qat.graph.recording import untouched
+from qat.graph.scopes import current_call
+from qat.torch_private import NormWithStatistics
+
+
+def _is_batch_norm(module: nn.Module) -> bool:
+    tracks = isinstance(module, NormWithStatistics) and module.running_mean is not None
+    return tracks and not isinstance(module, (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d))
+
+
+def reestimate_batchnorm(
+    model: nn.Module,
+    batches: Iterable[Any],
+    *,
+    forward: Callable[[Any], Any] | None = None,
+    norms: Iterable[nn.Module] | None = None,
+) -> None:
+    """Measure the BatchNorm statistics of the quantized model anew, on training batches. Every rank must call this.
+
+    Args:
+        batches: As for `qat.calibrate`, with its `forward`.
+        norms: The modules to update. By default all, except those held in eval mode while the model trains.
+    """
+    runtime = prepared_runtime(model)
+    root = runtime.model
+    if norms is None:
+        norms = [module for module in root.modules() if module.training or not root.training]
+    chosen: list[Any] = [module for module in norms if _is_batch_norm(module)]
+    if not chosen or not runtime.enabled:
+        return
+    runs = runs_on(root, batches, forward, "reestimate_batchnorm")
+
+    # Per norm and channel: the count, the sum and the sum of squares.
+    sums = {norm: norm.running_mean.new_zeros(3, len(norm.running_mean), dtype=torch.float64) for norm in chosen}
+    with ExitStack() as stack:
+        stack.enter_context(untouched(root, training=False))
+        stack.enter_context(executing(runtime, partial(Evaluation, runtime)))
+        for norm in chosen:
+            stack.enter_context(norm.register_forward_pre_hook(partial(_measure, sums[norm]), with_kwargs=True))
+            stack.callback(setattr, norm, "momentum", norm.momentum)
+            # Each normalizes by its batch, as in training, while the folded weights keep their codes.
+            norm.training, norm.momentum = True, 0.0
+        count = 0
+        for run in runs:
+            run()
+            count += 1
+    if not any(distributed.from_all_ranks(count)):
+        raise QatError("reestimate_batchnorm got no batches. Was the iterator already used up?")
+    distributed.reduce([(total, "sum") for total in sums.values()])
+
+    # Under one range per tensor, another variance would round the folded weight anew, and so undo the measurement.
+    fixed = {weight.norm.variance.module for weight in runtime.folded if weight.norm and weight.block is None}
+    for norm, (size, total, squares) in sums.items():
+        mean, seen = total / size, size > 1
+        norm.running_mean.copy_(mean.where(seen, norm.running_mean))
+        if norm not in fixed:
+            variance = ((squares - total * mean) / (size - 1)).clamp(min=0)
+            norm.running_var.copy_(variance.where(seen, norm.running_var))
+        elif distributed.is_distributed():
+            torch.distributed.broadcast(norm.running_var, 0)  # as DDP would before its next pass
+
+
+def _measure(sums: Tensor, norm: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    x = next(iter([*args, *kwargs.values()]))
+    if not x.numel():
+        return
+    with torch.no_grad(), _outside_scopes():
+        variance, mean = (v.double() for v in torch.var_mean(x.float(), [0, *range(2, x.ndim)], correction=0))
+        moments = torch.stack([torch.ones_like(mean), mean, variance + mean * mean])
+        sums += (moments * (x.numel() // x.shape[1])).where(moments.isfinite().all(0), 0)
+
+
+@contextmanager
+def _outside_scopes() -> Iterator[None]:
+    """Hide ops that are not the model's from the scope that is running."""
+    with ExitStack() as stack:
+        if (call := current_call()) is not None:
+            stack.callback(setattr, call, "scope", call.scope)
+            call.scope = None
+        yield

@@ -1,0 +1,68 @@
+"""Keeps a learned weight range in proportion to its weight.
+
+Gradients move a scale by a fraction of a percent per step. Weight decay, a warm-up or new weights can be much faster.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from qat.graph.method import Method
+from qat.graph.runtime import Runtime
+from qat.graph.weights import WeightQuantizer
+
+_DEVIATIONS = 6  # that a range spans when its weight first leaves zero
+
+
+def _learned(runtime: Runtime) -> list[WeightQuantizer]:
+    return [weight for weight in runtime.weights if weight.table is not None and weight.table.learner is not None]
+
+
+class WeightFollowing(Method):
+    norms: Tensor  # of each weight, as of the last step; -1 until its range is known
+    roots: Tensor  # of each weight's number of elements
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
+        weights, device = _learned(runtime), runtime.device
+        self.register_buffer("norms", torch.full((len(weights),), -1.0, dtype=torch.float32, device=device))
+        roots = torch.tensor([torch.Size(weight.shape).numel() ** 0.5 for weight in weights], device=device)
+        self.register_buffer("roots", roots.float(), persistent=False)
+        for number, table in enumerate(runtime.tables):
+            owners = [torch.full((weight.size,), i) for i, weight in enumerate(weights) if weight.table is table]
+            if owners:
+                self.register_buffer(f"owners_{number}", torch.cat(owners).to(device), persistent=False)
+
+    def _measure(self, runtime: Runtime) -> Tensor:
+        tensors = []
+        for weight in _learned(runtime):
+            tensor = None if weight.source is None else weight.source.plain()
+            if tensor is None:  # only a forward pass sees it, so gradients alone move its range
+                tensor = self.roots[:1]
+            elif weight.block is None:  # elsewhere the multiplier is a sign
+                tensor = weight.scaled(tensor)
+            tensors.append(tensor.detach())
+        return torch.stack(torch._foreach_norm(tensors, 2, dtype=_wide(tensors))).float()
+
+    @torch.no_grad()
+    def after_calibration(self, runtime: Runtime) -> None:
+        self.norms.copy_(self._measure(runtime))
+
+    def after_step(self, runtime: Runtime) -> None:
+        before, now = self.norms, self._measure(runtime)
+        now = now.where(now.isfinite(), before)
+        growth = torch.where((before > 0) & (now > 0), now / before, 1.0)
+        # A range that was taken from zeros clips every later value, and a clipped weight gets no gradient.
+        first_width = torch.where(before == 0, now / self.roots * _DEVIATIONS, 0.0)
+        for number, table in enumerate(runtime.tables):
+            if table.holds_weights and table.learner is not None and not runtime.frozen:
+                spec, owners = table.spec, self.get_buffer(f"owners_{number}")
+                first_scale = first_width.take(owners) / (spec.qmax - spec.qmin)
+                table.scale.mul_(growth.take(owners)).clamp_(min=first_scale).clamp_(min=spec.scale_floor)
+                table.learner.centre(first_scale > 0, table.offset)
+        self.norms.copy_(now)
+
+
+def _wide(tensors: list[Tensor]) -> torch.dtype:
+    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32

@@ -1,0 +1,225 @@
+"""Mixed precision: measure what each width costs each layer, then spend a size budget where it helps most."""
+
+from __future__ import annotations
+
+import glob
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+from torch import Tensor, nn
+
+from qat import observers
+from qat.config import QuantConfig, Spec, get_config
+from qat.errors import ConfigError, QatError
+from qat.files import atomic_path
+from qat.graph import injection
+from qat.graph.dataflow import reachable
+from qat.graph.executor import apply_grid
+from qat.graph.inputs import runs_on
+from qat.graph.method import before_ranges
+from qat.graph.ranges import Parameters, Quantizer
+from qat.graph.runtime import Runtime, unwrapped
+from qat.graph.weights import WeightQuantizer, unscale
+from qat.methods.probing import outputs_of, relative_error
+
+
+@dataclass(frozen=True)
+class BitWidths:
+    """The result of `search_bits`. Layers are named by their module; those with tied weights count as one."""
+
+    config: QuantConfig
+    bits: dict[str, int]
+    sizes: dict[str, int]  # in weights
+    sensitivity: dict[str, dict[int, float]]  # noise over signal power at the model's outputs, by width
+
+    @property
+    def average_bits(self) -> float:
+        return sum(self.bits[name] * size for name, size in self.sizes.items()) / sum(self.sizes.values())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the config as a precision YAML."""
+        with atomic_path(path) as temporary:
+            temporary.write_text(yaml.safe_dump(self.config.to_dict(), sort_keys=False), encoding="utf-8")
+
+    def __str__(self) -> str:
+        width = max(map(len, [*self.bits, "layer"]))
+        lines = [f"{'layer':<{width}}  {'weights':>10}  bits  output SQNR in dB, by width"]
+        for name, bits in self.bits.items():
+            costs = "  ".join(f"{b}: {-10 * math.log10(max(e, 1e-15)):5.1f}" for b, e in self.sensitivity[name].items())
+            lines.append(f"{name:<{width}}  {self.sizes[name]:>10,}  {bits:>4}  {costs}")
+        return "\n".join([*lines, f"{self.average_bits:.2f} bits per weight"])
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """What one rule can address: the weights of a module, and of the modules that share them."""
+
+    ops: dict[str, set[str]]  # the kinds of op that apply them, by module path
+    weights: list[WeightQuantizer]
+
+
+def search_bits(
+    model: nn.Module,
+    config: Any,
+    batches: Iterable[Any],
+    *,
+    average_bits: float | None = None,
+    max_bytes: int | None = None,
+    bits: Sequence[int] = (2, 3, 4, 8),
+    forward: Callable[[Any], Any] | None = None,
+) -> BitWidths:
+    """Choose a weight width for each layer of a float model, which is left as it was.
+
+    Each layer is rounded to each width alone, so this runs `batches` once per layer and width.
+
+    Args:
+        config: Everything but the weights' widths is taken from it.
+        batches: As for `qat.calibrate`, with its `forward`.
+        average_bits: The budget, in bits per quantized weight.
+        max_bytes: Or the budget for all weight codes, packed. Scales and biases come on top.
+        bits: The widths to choose from.
+    """
+    if (average_bits is None) == (max_bytes is None):
+        raise ConfigError("Give the budget as either average_bits or max_bytes.")
+    if not bits:
+        raise ConfigError("bits is empty. Give the widths to choose from, such as (4, 8).")
+    root, config, widths = unwrapped(model), get_config(config), sorted(set(bits))
+    runs = list(runs_on(root, batches, forward, "search_bits"))
+    if not runs:
+        raise QatError("search_bits got no batches. Was the iterator already used up?")
+
+    # Sensitivity is measured on the equalized weights, since those are what training will round.
+    equalized = [(p, p.detach().to("cpu", copy=True)) for p in root.parameters()] if config.methods.equalize else []
+    runtime = injection.inject(root, replace(config, methods=replace(config.methods, distill=0.0)), runs[0])
+    try:
+        layers = _layers(runtime)
+        sizes = {name: sum(math.prod(w.shape) for w in layer.weights) for name, layer in layers.items()}
+        total = sum(sizes.values())
+        budget = 8 * max_bytes if max_bytes is not None else (average_bits or 0) * total
+        if not budget >= widths[0] * total:
+            raise ConfigError(
+                f"The budget is too small: at {widths[0]} bits, the {total:,} weights take "
+                f"{math.ceil(widths[0] * total / 8):,} bytes. Raise it, or allow fewer bits."
+            )
+        before_ranges(runtime, runs[0])
+        sensitivity = _measure(runtime, layers, widths, runs)
+        chosen = _choose(sensitivity, sizes, widths, budget)
+        return BitWidths(_with_bits(config, runtime, layers, chosen), chosen, sizes, sensitivity)
+    finally:
+        runtime.detach()
+        with torch.no_grad():
+            for parameter, value in equalized:
+                parameter.copy_(value)
+
+
+def _layers(runtime: Runtime) -> dict[str, _Layer]:
+    ops: dict[str, set[str]] = defaultdict(set)
+    weights: dict[str, dict[WeightQuantizer, None]] = defaultdict(dict)
+    paths: dict[str, list[str]] = defaultdict(list)  # by the weight's tensor
+    for site in runtime.sites.all:
+        path = runtime.flow.nodes[site.plan.node].path
+        for _, weight in site.weights:
+            ops[path].add(site.plan.kind)
+            weights[path][weight] = None
+            paths[weight.weight_plan.tensor or weight.name].append(path)
+    if not ops:
+        raise ConfigError("The config quantizes no weight, so there are no widths to choose.")
+
+    layers: dict[str, _Layer] = {}
+    for path in ops:
+        if not any(path in layer.ops for layer in layers.values()):
+            tied = reachable([path], lambda p: chain(*(paths[w.weight_plan.tensor or w.name] for w in weights[p])))
+            members = [other for other in ops if other in tied]
+            owned = dict.fromkeys(chain(*(weights[member] for member in members)))
+            layers[path] = _Layer({member: ops[member] for member in members}, list(owned))
+    return layers
+
+
+def _with_bits(config: QuantConfig, runtime: Runtime, layers: dict[str, _Layer], bits: dict[str, int]) -> QuantConfig:
+    """`config` with a rule for each layer. A rule covers the modules below its own, so the outer ones come first."""
+    wanted: dict[str, tuple[set[str], dict[str, int] | None]] = {
+        path: (kinds, {"bits": bits[name]}) for name, layer in layers.items() for path, kinds in layer.ops.items()
+    }
+    for node in runtime.flow.nodes.values():  # what the config leaves in float below a layer stays so
+        above = [kinds for path, (kinds, _) in wanted.items() if not path or node.path.startswith(f"{path}.")]
+        is_covered = any(node.kind in kinds for kinds in above)
+        if is_covered and node.path not in wanted and config.resolve(node.path, node.kind).weight is None:
+            wanted[node.path] = set().union(*above), None
+    rules = [
+        {**({"match": [glob.escape(path)]} if path else {}), "op": sorted(kinds), "weight": weight}
+        for path, (kinds, weight) in sorted(wanted.items(), key=lambda item: item[0].count(".") + bool(item[0]))
+    ]
+    document = config.to_dict()
+    return QuantConfig.from_dict({**document, "name": f"{config.name}-mixed", "rules": [*document["rules"], *rules]})
+
+
+def _measure(
+    runtime: Runtime, layers: dict[str, _Layer], widths: list[int], runs: list[Callable[[], Any]]
+) -> dict[str, dict[int, float]]:
+    # Made first, so that a width which the target refuses is said before the work.
+    configs = {width: _with_bits(runtime.config, runtime, layers, dict.fromkeys(layers, width)) for width in widths}
+    errors = {name: dict.fromkeys(widths, 0.0) for name in layers}
+    expected = [outputs_of(runtime, run) for run in runs]
+    for name, layer in layers.items():
+        for width in widths:
+            spec = configs[width].resolve(name, min(layer.ops[name])).weight
+            assert spec is not None
+            changes = {weight: _Rounding(weight, spec) for weight in layer.weights}
+            for run, reference in zip(runs, expected, strict=True):
+                errors[name][width] += relative_error(outputs_of(runtime, run, changes), reference) / len(runs)
+    return errors
+
+
+class _Rounding:
+    """Rounds one weight as calibration under another spec would, and remembers the result."""
+
+    def __init__(self, quantizer: WeightQuantizer, spec: Spec) -> None:
+        self.quantizer, self.spec = quantizer, spec
+        self.rounded: Tensor | None = None
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        if self.rounded is None:
+            quantizer, observer = self.quantizer, observers.from_spec(self.spec)
+            x, shape = quantizer.scaled(weight), quantizer.weight_plan.scale_shape
+            observer.allocate(math.prod(shape), x.device)
+            observer.accumulate(x, quantizer.block)
+            observer.commit()
+            scale, zero_point = (part.view(shape) for part in observer.qparams())
+            grid = Quantizer(replace(quantizer.plan, spec=self.spec))
+            x = apply_grid(grid, x, Parameters(scale, -zero_point), quantizer.block)
+            if quantizer.multiplier is not None:
+                x = unscale(x, quantizer.multiplier, weight.reshape(quantizer.view))
+            self.rounded = x.reshape(weight.shape).to(weight.dtype)
+        return self.rounded
+
+
+def _choose(
+    errors: dict[str, dict[int, float]], sizes: dict[str, int], widths: list[int], budget: float
+) -> dict[str, int]:
+    """One width per layer with the least sum of errors: a multiple-choice knapsack."""
+    from scipy import optimize, sparse
+
+    error = np.array([[errors[name][width] for width in widths] for name in sizes])
+    cost = np.outer(list(sizes.values()), widths)
+    # The solver's tolerances are absolute, and errors span many powers of ten. Those of an even spending set the unit.
+    even = np.flatnonzero(cost.sum(0) <= budget)[-1]
+    result = optimize.milp(
+        (error / max(error[:, even].sum(), 1e-30)).clip(max=2).flatten() * 1e4,
+        integrality=np.ones(error.size),
+        bounds=optimize.Bounds(0, 1),
+        constraints=[
+            optimize.LinearConstraint(sparse.kron(sparse.eye(len(sizes)), np.ones((1, len(widths)))), 1, 1),
+            optimize.LinearConstraint(cost.reshape(1, -1), 0, budget),
+        ],
+    )
+    if not result.success:
+        raise QatError(f"No choice of widths was found: {result.message}")
+    return {name: widths[row.argmax()] for name, row in zip(sizes, result.x.reshape(error.shape), strict=True)}
