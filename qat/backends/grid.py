@@ -53,7 +53,7 @@ def warn_if_coarse(dtype: torch.dtype, qmin: int, qmax: int) -> None:
 def _warn_coarse(dtype: torch.dtype) -> None:
     warnings.warn(
         f"A {dtype} output cannot hold a grid of more than {_PRECISION[dtype]} bits. The arithmetic runs in float32, "
-        "but its result is rounded again and so is coarser than the deployed model's. Run in float32 to see every level.",
+        "but its result is rounded again, which the deployed model's is not. Run in float32 to see every level.",
         QatWarning,
         stacklevel=4,
     )
@@ -109,3 +109,10 @@ def split_blocks(input: Tensor, scale: Tensor, offset: Tensor, block_size: Block
             scale = scale.unsqueeze(from_end) if -from_end <= scale.dim() else scale
             offset = offset.unsqueeze(from_end) if -from_end <= offset.dim() else offset
     return input, scale, offset
+
+
+def dense_like(x: Tensor, layout: Tensor) -> Tensor:
+    """`x` with its elements in the memory order of `layout`, a dense tensor of its shape. Copies only if it must."""
+    if x.stride() == layout.stride() or (x.is_contiguous() and layout.is_contiguous()):
+        return x
+    return torch.empty_like(layout, dtype=x.dtype).copy_(x)

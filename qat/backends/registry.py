@@ -59,7 +59,7 @@ selection = _Selection()
 _backends: dict[str, Any] = {"auto": _Auto(), "torch_builtins": torch_builtins}
 
 
-def _triton() -> Backend:
+def triton_backend() -> Backend:
     if not _HAS_TRITON:
         raise QatError("Triton is not installed. Install it, or call qat.set_backend('torch_builtins').")
     from qat.backends.triton import ops
@@ -68,7 +68,7 @@ def _triton() -> Backend:
 
 
 def _default_for(input: Tensor) -> Backend:
-    return _triton() if input.is_cuda else cast(Backend, torch_builtins)
+    return triton_backend() if input.is_cuda else cast(Backend, torch_builtins)
 
 
 def _names() -> list[str]:
@@ -77,7 +77,7 @@ def _names() -> list[str]:
 
 def get_backend() -> Backend:
     """The current backend. The built-in ones have a `name`."""
-    return _triton() if selection.name == "triton" else _backends[selection.name]
+    return triton_backend() if selection.name == "triton" else _backends[selection.name]
 
 
 def backend_name(device: torch.device | str) -> str:
@@ -94,7 +94,7 @@ class set_backend:
         if name not in _names():
             raise ConfigError(f"Unknown backend {name!r}. The known ones are: {', '.join(_names())}.")
         if name == "triton":
-            _triton()
+            triton_backend()
         self._previous, selection.name = selection.name, name
 
     def __enter__(self) -> Backend:

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from qat import observers
+from qat.backends import fused
+from qat.backends.operands import Ranges
 from qat.config import Spec
 from qat.graph.learning import Learner
 from qat.graph.plan import QuantizerPlan
 from qat.observers.base import RangeModule, Reduction
 from qat.observers.mapping import block_extrema, spec_qparams
+from qat.observers.minmax import MinMaxObserver, MovingAverageMinMaxObserver
 
 
 class Parameters(NamedTuple):
@@ -45,12 +48,15 @@ class RangeTable(RangeModule):
         self.register_buffer("offset", torch.full((size,), -spec.zero_point if self.is_fixed else 0, **options))
         self.register_buffer("known", torch.full((size,), self.is_fixed, device=device))
         self.register_buffer("nonfinite_steps", torch.zeros(size, **options))
-        self._make_views()
+        self.make_views()
 
-    def _make_views(self) -> None:
+    def make_views(self) -> None:
         def views(flat: Tensor) -> list[Tensor]:
             return [part.view(shape).detach() for part, shape in zip(flat.split(self.sizes), self.shapes, strict=True)]
 
+        pending = self.observer.pending_min, self.observer.pending_max, self.observer.nonfinite
+        gradient = None if self.learner is None else self.learner.gradient
+        self.operands = Ranges(self.spec, self.scale, self.offset, *pending, gradient)
         with torch.inference_mode(False):
             self.views = [Parameters(*pair) for pair in zip(views(self.scale), views(self.offset), strict=True)]
             self.leaves = self.views
@@ -67,15 +73,16 @@ class RangeTable(RangeModule):
         with torch.inference_mode(False):
             super()._apply(fn, recurse)
         if self.scale is not before:
-            self._make_views()
+            self.make_views()
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in ("views", "leaves")}
+        derived = ("views", "leaves", "operands")
+        return {name: value for name, value in super().__getstate__().items() if name not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._make_views()
+        self.make_views()
 
     def pending(self, observed: bool, learned: bool) -> list[tuple[Tensor, Reduction]]:
         """What to reduce over ranks before `commit` and `learn`."""
@@ -84,6 +91,8 @@ class RangeTable(RangeModule):
 
     def commit(self, restart: bool = False, only_unknown: bool = False) -> None:
         """Move the ranges that saw data. With `restart`, and always for weights, older data no longer counts."""
+        if not only_unknown and self._commit_fused(restart or self.holds_weights):
+            return
         observer = self.observer
         fresh = observer.pending_min <= observer.pending_max
         self.nonfinite_steps += observer.nonfinite > 0
@@ -98,6 +107,16 @@ class RangeTable(RangeModule):
         self.known |= fresh
         if self.learner is not None:
             self.learner.restart(fresh, self.offset)
+
+    def _commit_fused(self, restart: bool) -> bool:
+        """The same in one launch, for the observers whose rule a kernel knows."""
+        observer, kernels = self.observer, fused.kernels_for(self.scale)
+        is_simple = type(observer) in (MinMaxObserver, MovingAverageMinMaxObserver) and self.learner is None
+        if not (is_simple and kernels is not None and hasattr(kernels, "commit") and fused.supports(self.spec, False)):
+            return False
+        state = observer.min_val, observer.max_val, self.known, self.nonfinite_steps
+        kernels.commit(self.operands, *state, getattr(observer, "momentum", None), restart)
+        return True
 
     def discard_pending(self) -> None:
         blank = observers.from_spec(self.spec)

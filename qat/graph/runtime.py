@@ -16,8 +16,10 @@ from qat import torch_private
 from qat.config import QuantConfig, Spec
 from qat.fake_quantize import FakeQuantize
 from qat.graph import distributed, scopes
+from qat.graph.batching import Batches
 from qat.graph.dataflow import Dataflow
 from qat.graph.executor import Evaluation, Training
+from qat.graph.fast import FastTraining
 from qat.graph.method import METHOD_FACTORIES, Method
 from qat.graph.plan import Plan
 from qat.graph.ranges import Quantizer, RangeTable
@@ -26,6 +28,8 @@ from qat.graph.weights import WeightQuantizer
 from qat.observers.base import RangeModule
 
 logger = logging.getLogger("qat")
+
+REPLAY = "_qat_replay"  # where qat.capture keeps its graphs on a model
 
 
 class Range(NamedTuple):
@@ -100,6 +104,7 @@ class Runtime:
     def _bind(self) -> None:
         modules = dict(scopes.named_scopes(self.model))
         self.sites.bind(modules)
+        self.batches = Batches()
         self.fake_quantizers = [module for module in modules.values() if isinstance(module, FakeQuantize)]  # the user's
         for weight in self.weights:
             weight.bind(modules)
@@ -137,6 +142,7 @@ class Runtime:
         if device != self.device and device.type != "meta":
             with torch.inference_mode(False):
                 self.state.to(device)
+                self.batches = Batches()
                 self._view_multipliers()
 
     def begin(self, scope: scopes.Scope) -> scopes.Call | None:
@@ -146,7 +152,12 @@ class Runtime:
             return None
         # Lightning leaves a pretrained backbone in eval mode while it trains, and gradients tell the two apart.
         if scope.module.training or (self.model.training and torch.is_grad_enabled()):
-            return Training(self, scope, observing=not scopes.recomputing())
+            observing = not scopes.recomputing()
+            if torch.compiler.is_compiling():
+                return Training(self, scope, observing)
+            call = FastTraining(self, scope, observing)
+            call.replay = self.model.__dict__.get(REPLAY)
+            return call
         if not torch.compiler.is_compiling() and self._stepped:
             self.log_nonfinite()
         return Evaluation(self, scope)
@@ -169,19 +180,24 @@ class Runtime:
     @torch.no_grad()
     def read_gains(self) -> None:
         """Refresh the multipliers of the weights that have a BatchNorm folded in."""
+        if self.batches.read_gains(self.folded, self.state.multipliers):
+            return
+        refs = [weight.norm.weight for weight in self.folded if weight.norm and weight.norm.weight]
+        gathered = dict(zip(refs, distributed.unshard([ref.local() for ref in refs]), strict=True))
         for weight in self.folded:
             assert weight.norm is not None and weight.multiplier is not None
-            gain = weight.norm.gain().view(weight.channels)
+            gain = weight.norm.gain(weight.norm.weight and gathered[weight.norm.weight]).view(weight.channels)
             weight.multiplier.copy_(gain if weight.block is None else torch.where(gain < 0, -1.0, 1.0))
 
     @torch.no_grad()
     def read_weights(self, tables: Iterable[RangeTable]) -> None:
         """Show the weights of these tables to their observers."""
-        chosen = set(tables)
+        chosen = [table for table in tables if table.holds_weights]
+        done = set().union(*(self.batches.observe(table, self.weights, self.state.multipliers) for table in chosen))
         for weight in self.weights:
             tensor = None if weight.source is None else weight.source.plain()
             weight.read_at_step = tensor is not None
-            if tensor is not None and weight.table in chosen:
+            if tensor is not None and weight not in done and weight.table in chosen:
                 weight.observe(weight.scaled(tensor))
 
     @torch.no_grad()

@@ -32,8 +32,12 @@ class TensorRef:
         tensor = torch_private.own_tensor(self.module, self.attribute)
         return None if tensor is None or torch_private.is_sharded(tensor) else tensor
 
+    def local(self) -> Tensor:
+        """The tensor, or this rank's shard of it."""
+        return getattr(self.module, self.attribute)
+
     def whole(self) -> Tensor:
-        tensor = getattr(self.module, self.attribute)
+        tensor = self.local()
         return tensor if torch.compiler.is_compiling() or not torch_private.is_sharded(tensor) else tensor.full_tensor()
 
 
@@ -51,9 +55,12 @@ class FoldedNorm:
         self.weight = None if statistics.weight is None else TensorRef(modules, statistics.weight)
         self.bias = None if statistics.bias is None else TensorRef(modules, statistics.bias)
 
-    def gain(self) -> Tensor:
+    def gain(self, weight: Tensor | None = None) -> Tensor:
+        """`weight` is the norm's own, for a caller that has gathered it already."""
+        if weight is None and self.weight is not None:
+            weight = self.weight.whole()
         deviation = (_precise(self.variance.whole()) + self.eps).sqrt()
-        return (1.0 if self.weight is None else _precise(self.weight.whole().detach())) / deviation
+        return (1.0 if weight is None else _precise(weight.detach())) / deviation
 
     def fold_bias(self, bias: Tensor | None) -> Tensor:
         mean = _precise(self.mean.whole())

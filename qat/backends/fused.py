@@ -1,0 +1,183 @@
+"""Fast paths that do in one pass over memory what otherwise takes several calls of a backend's three functions.
+
+They give the reference's values. A caller asks `kernels_for` first, and composes the three functions where that
+has none: under another backend, for other dtypes and devices, and while a model is compiled or traced.
+"""
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat import torch_private
+from qat.backends.grid import holds, warn_if_coarse
+from qat.backends.operands import Clip, Ranges
+from qat.backends.registry import selection, triton_backend
+from qat.config.schema import Spec
+
+PLAIN_TYPES = (Tensor, nn.Parameter)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@functools.cache
+def _load(name: str) -> ModuleType:
+    if name == "triton":
+        triton_backend()  # explains itself if Triton is missing
+    return importlib.import_module(f"qat.backends.{name}.kernels")
+
+
+def kernels_for(x: Tensor) -> ModuleType | None:
+    """The fused kernels of the current backend that can take `x`, if there are any."""
+    if torch.compiler.is_compiling() or type(x) not in PLAIN_TYPES or not torch_private.is_stored(x):
+        return None
+    if selection.name == "triton" or (selection.name == "auto" and x.is_cuda):
+        return _load("triton") if x.dtype in _DTYPES else None
+    return _load("cpu") if selection.name == "auto" and x.is_cpu and x.dtype == torch.float32 else None
+
+
+def supports(spec: Spec, learning: bool) -> bool:
+    """Fused kernels compute in float32, and a GPU sums the gradients of learned ranges in no fixed order."""
+    return holds(torch.float32, spec.qmin, spec.qmax) and not (
+        learning and torch.are_deterministic_algorithms_enabled()
+    )
+
+
+def is_dense(x: Tensor) -> bool:
+    """Whether the elements fill one stretch of memory, in whatever order."""
+    return x.is_contiguous() or _is_dense(x.shape, x.stride())
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_dense(shape: torch.Size, strides: tuple[int, ...]) -> bool:
+    expected = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def laid_out(grad: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """`grad` in the memory order of the dense tensor that it belongs to."""
+    own = grad.stride()
+    if own == strides or all(a == b or size == 1 for a, b, size in zip(own, strides, grad.shape, strict=True)):
+        return grad
+    return grad.new_empty_strided(grad.shape, strides).copy_(grad)
+
+
+def gradient_sums(learner: torch.autograd.graph.Node, spec: Spec) -> int:
+    """How many of scale and offset the running backward pass learns."""
+    if not torch_private.will_reach(learner):
+        return 0  # `torch.autograd.grad` was asked for other tensors
+    return 2 if spec.mapping == "affine" else 1
+
+
+def observe(x: Tensor, lo: Tensor, hi: Tensor, nonfinite: Tensor, site: int, counts: Tensor | None = None) -> bool:
+    """Add `x` to one pending range and its histogram. False means that no kernel can, and that nothing was done."""
+    kernels = kernels_for(x)
+    if kernels is None or x.device != lo.device or not 0 <= site < lo.numel() or not x.numel():
+        return False
+    if counts is not None and x.is_cuda and torch.are_deterministic_algorithms_enabled():
+        return False
+    kernels.observe(x if is_dense(x) else x.contiguous(), lo, hi, nonfinite, site, counts)
+    return True
+
+
+def activation(
+    kernels: ModuleType,
+    x: Tensor,
+    ranges: Ranges,
+    site: int,
+    clip: Clip = None,
+    observe: bool = False,
+    in_place: bool = False,
+    learner: Tensor | None = None,
+) -> Tensor:
+    """Clip, observe and quantize a non-empty tensor with the range at `site`.
+
+    With `learner`, a leaf that requires a gradient, the backward pass adds to `ranges.gradient` whenever it would reach
+    that leaf. It then needs the input, and otherwise only a mask.
+    """
+    warn_if_coarse(x.dtype, ranges.spec.qmin, ranges.spec.qmax)
+    if not is_dense(x) or (in_place and x.is_leaf and x.requires_grad):
+        y = activation(kernels, x.clone(), ranges, site, clip, observe, False, learner)
+        return x.copy_(y) if in_place else y
+    job = kernels, ranges, site, clip, observe, in_place
+    if torch.is_grad_enabled():
+        if learner is not None:
+            return _learned(x, learner, job)
+        if x.requires_grad:
+            return _masked(x, job)
+    y = x if in_place else torch.empty_like(x)
+    kernels.activation(x, y, ranges, site, clip, observe, "")
+    if in_place:
+        torch.autograd.graph.increment_version(x)
+    return y
+
+
+def dynamic(kernels: ModuleType, x: Tensor, spec: Spec, width: int) -> Tensor:
+    """Quantize each run of `width` values, a multiple of 8, along the last axis with the range that covers it."""
+    warn_if_coarse(x.dtype, spec.qmin, spec.qmax)
+    return _dynamic(x if is_dense(x) and x.stride(-1) == 1 else x.contiguous(), (kernels, spec, width))
+
+
+class _Masked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, job: tuple[Any, ...]) -> Tensor:
+        kernels, ranges, site, clip, observe, in_place = job
+        y = x if in_place else torch.empty_like(x)
+        ctx.save_for_backward(kernels.activation(x, y, ranges, site, clip, observe, "mask"))
+        ctx.layout = kernels, x.stride()
+        if in_place:
+            ctx.mark_dirty(x)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (kernels, strides), (mask,) = ctx.layout, ctx.saved_tensors
+        # A gradient penalty differentiates the result again, and that is linear in `grad`.
+        again = torch.is_grad_enabled()
+        source = laid_out(torch.ones_like(grad) if again else grad, strides)
+        result = torch.empty_like(source)
+        kernels.masked(source, result, mask)
+        return grad * result if again else result, None
+
+
+class _Dynamic(_Masked):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, job: tuple[Any, ...]) -> Tensor:
+        kernels, spec, width = job
+        y = torch.empty_like(x)
+        ctx.save_for_backward(kernels.dynamic(x, y, spec, width))
+        ctx.layout = kernels, x.stride()
+        return y
+
+
+class _Learned(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, learner: Tensor, job: tuple[Any, ...]) -> Tensor:
+        kernels, ranges, site, clip, observe, in_place = ctx.job = job
+        y = x if in_place else torch.empty_like(x)
+        ctx.save_for_backward(kernels.activation(x, y, ranges, site, clip, observe, "input" if in_place else ""))
+        ctx.strides = x.stride()
+        if in_place:
+            ctx.mark_dirty(x)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        kernels, ranges, site, clip, _, _ = ctx.job
+        x = laid_out(ctx.saved_tensors[0], ctx.strides)  # offloading it may have changed its strides
+        result = torch.empty_like(x)
+        sums = gradient_sums(ctx.next_functions[1][0], ranges.spec)
+        kernels.learned(laid_out(grad, ctx.strides), x, result, ranges, site, clip, sums)
+        if torch.is_grad_enabled():
+            kernels.learned(torch.ones_like(x), x, result, ranges, site, clip, 0)
+            result = grad * result
+        return result, None, None
+
+
+_masked, _dynamic, _learned = map(torch_private.direct_apply, (_Masked, _Dynamic, _Learned))

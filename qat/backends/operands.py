@@ -1,0 +1,69 @@
+"""The plain data that fused kernels work on."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from qat.config.schema import Spec
+
+Clip = tuple[float, float] | None  # a ReLU is (0, inf), a ReLU6 (0, 6)
+
+
+class Ranges(NamedTuple):
+    """Flat float32 tensors with one entry for each range of one spec."""
+
+    spec: Spec
+    scale: Tensor
+    offset: Tensor
+    pending_min: Tensor
+    pending_max: Tensor
+    nonfinite: Tensor
+    gradient: Tensor | None = None  # [2, n]: where learned scales and offsets sum their gradients
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A dense weight as rows of neighbouring elements, none of which straddles two ranges or two output channels."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    width: int
+    first_range: int
+    range_step: int  # 1 if each row has a range of its own, 0 if all share one
+    first_multiplier: int = -1  # of one for each output channel; -1 if there are none
+
+
+@dataclass(frozen=True)
+class Bias:
+    """A bias on the int32 grid whose scale is that of its layer's input times that of its weight."""
+
+    size: int
+    input_scale: Tensor
+    first_range: int  # of the weight
+    range_step: int
+
+
+class Entry(NamedTuple):
+    """One line of the int64 table that describes a batch of weights to a kernel."""
+
+    start: int  # in the flat output
+    rows: int
+    width: int
+    first_range: int
+    range_step: int
+    first_multiplier: int
+    rows_per_channel: int
+    first_tile: int
+
+
+class BiasEntry(NamedTuple):
+    start: int
+    size: int
+    first_range: int
+    range_step: int
+    input_scale_address: int
+
+
+FIELDS = len(Entry._fields)
+MAX_TENSORS = 64  # in one batch: their addresses are arguments of one launch

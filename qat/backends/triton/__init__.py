@@ -1,0 +1,1 @@
+"""The Triton backend: one file for each family of kernels."""

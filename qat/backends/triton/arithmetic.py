@@ -1,0 +1,113 @@
+"""The arithmetic that all kernels share. `qat.backends.torch_builtins` has the formulas."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from qat.backends.triton.launch import INTERPRETED
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+
+
+@triton.jit
+def divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """IEEE division. Triton's `/` is approximate in float32, and would break ties differently."""
+    if x.dtype == tl.float32:
+        # A dividend of zero sends the whole warp through the GPU's slow division routine, and ReLU makes many.
+        zero = x == 0
+        dividend, divisor = tl.broadcast(tl.where(zero, 1.0, x), scale)
+        quotient = tl.where(zero, x, tl.math.div_rn(dividend, divisor))
+    else:
+        quotient = x / scale
+    return quotient
+
+
+@triton.jit
+def round_half_even(u: tl.tensor) -> tl.tensor:
+    if _INTERPRETED:  # which has no libdevice
+        below = tl.floor(u)
+        odd = below != 2 * tl.floor(below * 0.5)
+        rounded = tl.where((u - below > 0.5) | ((u - below == 0.5) & odd), below + 1, below)
+    else:
+        rounded = libdevice.rint(u)
+    return rounded
+
+
+@triton.jit
+def narrow(y: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`y` rounded to the nearest value of `dtype`. Like PyTorch, this goes from float64 to 16 bits through float32."""
+    if dtype != tl.float64:
+        y = y.to(tl.float32)
+    if _INTERPRETED and dtype == tl.bfloat16:  # whose own conversion truncates
+        bits = y.to(tl.uint32, bitcast=True)
+        bits = tl.where(y == y, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = y.to(dtype)
+    return result
+
+
+@triton.jit
+def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, low, tl.PropagateNan.ALL), high, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def encode(
+    x: tl.tensor, scale: tl.tensor, offset: tl.tensor, qmin: tl.tensor, qmax: tl.tensor, SHIFT: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """u, the code q, the dequantized value in steps of the scale, and whether x is inside the range."""
+    u = divide(x, scale)
+    unclamped = round_half_even(u if SHIFT == 0 else u - SHIFT) - offset
+    q = clamp(unclamped, tl.cast(qmin, x.dtype), tl.cast(qmax, x.dtype))
+    steps = q + offset if SHIFT == 0 else q + offset + SHIFT
+    return u, q, steps, q == unclamped
+
+
+@triton.jit
+def finite_or_nan(x: tl.tensor) -> tl.tensor:
+    """`x` with its infinities turned into NaN, which `tl.min` and `tl.max` pass over."""
+    return tl.fma(x, tl.zeros_like(x), x)
+
+
+@triton.jit
+def cover(
+    lo: tl.tensor,
+    hi: tl.tensor,
+    MAPPING: tl.constexpr,
+    QMIN: tl.constexpr,
+    QMAX: tl.constexpr,
+    SHIFT: tl.constexpr,
+    FLOOR: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The scale and offset for the range [lo, hi]: `qat.observers.mapping.spec_qparams`, operation for operation."""
+    lo, hi = tl.where(lo < 0, lo, 0.0), tl.where(hi > 0, hi, 0.0)
+    one = tl.full(lo.shape, 1.0, tl.float32)
+    MIDDLE: tl.constexpr = (QMIN + QMAX + 1) // 2 if QMIN + QMAX >= -1 else -((-QMIN - QMAX - 1) // 2)
+    if MAPPING == "affine":
+        scale = divide(hi * 0.5 - lo * 0.5, one * ((QMAX - QMIN) / 2))
+    elif MAPPING == "symmetric":
+        scale = divide(tl.maximum(-lo, hi), one * ((QMAX - QMIN) / 2))
+    else:
+        below, above = tl.maximum(one * (MIDDLE - QMIN - SHIFT), 0.5), tl.maximum(one * (QMAX - MIDDLE + SHIFT), 0.5)
+        scale = tl.maximum(divide(-lo, below), divide(hi, above))
+    scale = clamp(scale, tl.maximum(one * FLOOR, 1.1754943508222875e-38), 3.4028234663852886e38)
+    if MAPPING == "affine":
+        zero_point = clamp(QMIN + round_half_even(SHIFT - divide(lo, scale)), one * QMIN, one * QMAX)
+    else:
+        zero_point = one * MIDDLE
+    return scale, -zero_point
+
+
+@triton.jit
+def extend(min_ptr: tl.tensor, max_ptr: tl.tensor, nonfinite_ptr: tl.tensor, x: tl.tensor, valid: tl.tensor) -> None:
+    """Add a tile's valid values to one pending range."""
+    # Once the first few tiles have set the range, hardly any other reaches beyond it, and one test spares those three
+    # reductions and two atomics. NaN and infinities are never within.
+    within = (x >= tl.load(min_ptr)) & (x <= tl.load(max_ptr))
+    if tl.min((within | ~valid).to(tl.int32)) == 0:
+        x = tl.where(valid, finite_or_nan(x), float("nan"))
+        lo, hi = tl.min(x), tl.max(x)
+        tl.atomic_min(min_ptr, lo, lo == lo, sem="relaxed")
+        tl.atomic_max(max_ptr, hi, hi == hi, sem="relaxed")
+        tl.store(nonfinite_ptr, 1.0, tl.max(((x != x) & valid).to(tl.int32)) != 0)

@@ -1,0 +1,192 @@
+"""Kernels for quantize, dequantize and quantize-dequantize with parameters per block of any shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qat.backends.grid import compute_dtype, dense_like
+from qat.backends.triton.arithmetic import divide, encode, narrow
+from qat.backends.triton.launch import kernel
+from qat.backends.triton.tiling import Tiling, tile
+
+
+@triton.jit
+def _locate(
+    scale_ptr: tl.tensor,
+    offset_ptr: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_tiles: tl.tensor,
+    column_tiles: tl.tensor,
+    PER_ROW: tl.constexpr,
+    ONE_OFFSET: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """This program's elements, their parameters, and its place among the partial sums."""
+    # Tiles are counted in 32 bits, where division is cheap, and elements in 64.
+    band = tl.program_id(0) // column_tiles.to(tl.int32)
+    column_tile = (tl.program_id(0) - band * column_tiles.to(tl.int32)).to(tl.int64)
+    outer = (band * 0 if PER_ROW else band // row_tiles.to(tl.int32)).to(tl.int64)
+    row = (band - outer * row_tiles) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    if PER_ROW:
+        parameter, partial, exists = row, column_tile * rows + row, row < rows
+    else:
+        parameter, partial, exists = outer * columns + column, band.to(tl.int64) * columns + column, column < columns
+    scale = tl.load(scale_ptr + parameter, exists, other=1.0)
+    offset = tl.load(offset_ptr) if ONE_OFFSET else tl.load(offset_ptr + parameter, exists, other=0.0)
+    return (outer * rows + row) * columns + column, (row < rows) & (column < columns), scale, offset, partial, exists
+
+
+@triton.jit
+def _forward(
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    columns: tl.tensor,
+    offset_ptr: tl.tensor,
+    rows: tl.tensor,
+    row_tiles: tl.tensor,
+    column_tiles: tl.tensor,
+    qmin: tl.tensor,
+    qmax: tl.tensor,
+    FUNCTION: tl.constexpr,
+    SHIFT: tl.constexpr,
+    PER_ROW: tl.constexpr,
+    ONE_OFFSET: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    index, valid, scale, offset, _partial, _exists = _locate(
+        scale_ptr, offset_ptr, rows, columns, row_tiles, column_tiles, PER_ROW, ONE_OFFSET, ROWS, COLUMNS
+    )
+    x = tl.load(x_ptr + index, valid, other=0).to(scale.dtype)
+    if FUNCTION == "dequantize":
+        y = (x + offset) * scale
+    else:
+        _u, q, steps, _inside = encode(x, scale, offset, qmin, qmax, SHIFT)
+        y = q if FUNCTION == "quantize" else steps * scale
+    tl.store(y_ptr + index, narrow(y, y_ptr.dtype.element_ty), valid)
+
+
+@triton.jit
+def _backward(
+    x_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    grad_x_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    columns: tl.tensor,
+    offset_ptr: tl.tensor,
+    rows: tl.tensor,
+    row_tiles: tl.tensor,
+    column_tiles: tl.tensor,
+    qmin: tl.tensor,
+    qmax: tl.tensor,
+    grad_scale_ptr: tl.tensor,
+    grad_offset_ptr: tl.tensor,
+    NEEDS_SCALE: tl.constexpr,
+    NEEDS_OFFSET: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    SHIFT: tl.constexpr,
+    PER_ROW: tl.constexpr,
+    ONE_OFFSET: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    index, valid, scale, offset, partial, exists = _locate(
+        scale_ptr, offset_ptr, rows, columns, row_tiles, column_tiles, PER_ROW, ONE_OFFSET, ROWS, COLUMNS
+    )
+    x = tl.load(x_ptr + index, valid, other=0).to(scale.dtype)
+    grad = tl.load(grad_ptr + index, valid, other=0).to(scale.dtype)
+    if FUNCTION == "dequantize":
+        grad_x, grad_scale, grad_offset = grad * scale, grad * (x + offset), grad * scale
+    else:
+        u, _q, steps, inside = encode(x, scale, offset, qmin, qmax, SHIFT)
+        grad_x = tl.where(inside, grad, 0.0)
+        if FUNCTION == "quantize":
+            grad_offset = -grad_x
+            grad_x = divide(grad_x, scale)
+            grad_scale = tl.where(inside, -grad_x * u, 0.0)
+        else:
+            grad_scale = grad * tl.where(inside, steps - u, steps)
+            grad_offset = tl.where(inside, 0.0, grad) * scale
+    tl.store(grad_x_ptr + index, narrow(grad_x, grad_x_ptr.dtype.element_ty), valid)
+    if NEEDS_SCALE:
+        tl.store(grad_scale_ptr + partial, tl.sum(grad_scale, 1 if PER_ROW else 0, keep_dims=True), exists)
+    if NEEDS_OFFSET:
+        tl.store(grad_offset_ptr + partial, tl.sum(grad_offset, 1 if PER_ROW else 0, keep_dims=True), exists)
+
+
+def _arguments(
+    function: str, x: Tensor, scale: Tensor, offset: Tensor, qmin: int, qmax: int, blocks: Sequence[int], shift: float
+) -> tuple[Tiling, tuple[Any, ...], dict[str, Any]]:
+    tiling = tile(tuple(x.shape), x.stride(), tuple(blocks))
+    dtype = compute_dtype(x.dtype, qmin, qmax)
+    one_offset = offset.numel() == 1
+    scale, offset = scale.to(x.device, dtype), offset.to(x.device, dtype)
+    scale, offset = tiling.spread(scale), offset if one_offset else tiling.spread(offset)
+    constants = {
+        "FUNCTION": function,
+        "SHIFT": shift,
+        "PER_ROW": tiling.per_row,
+        "ONE_OFFSET": one_offset,
+        "ROWS": tiling.tile_rows,
+        "COLUMNS": tiling.tile_columns,
+    }
+    arguments = scale, tiling.columns, offset, tiling.rows, tiling.row_tiles, tiling.column_tiles, qmin, qmax
+    return tiling, arguments, constants
+
+
+def forward(
+    function: str,
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    qmin: int,
+    qmax: int,
+    blocks: Sequence[int],
+    shift: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    y = torch.empty_like(x, dtype=dtype)
+    if x.numel():
+        x = dense_like(x, y)
+        tiling, arguments, constants = _arguments(function, x, scale, offset, qmin, qmax, blocks, shift)
+        kernel(_forward, 4, **constants)(tiling.programs, x, y, *arguments)
+    return y
+
+
+def backward(
+    function: str,
+    grad: Tensor,
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    qmin: int,
+    qmax: int,
+    blocks: Sequence[int],
+    shift: float,
+    needs_scale: bool,
+    needs_offset: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients of the input, scale and offset. One that is not needed is empty."""
+    grad_x = torch.empty_like(x, dtype=x.dtype if x.is_floating_point() else grad.dtype)
+    wanted = (scale, needs_scale), (offset, needs_offset)
+    if not x.numel():
+        grad_scale, grad_offset = (p.new_zeros(p.shape if needed else 0) for p, needed in wanted)
+        return grad_x, grad_scale, grad_offset
+    x, grad = dense_like(x, grad_x), dense_like(grad, grad_x)
+    tiling, arguments, constants = _arguments(function, x, scale, offset, qmin, qmax, blocks, shift)
+    sums = [tiling.new_partial_sums(arguments[0]) if needed else None for _, needed in wanted]
+    launch = kernel(_backward, 5, NEEDS_SCALE=needs_scale, NEEDS_OFFSET=needs_offset, **constants)
+    launch(tiling.programs, x, grad, grad_x, *arguments, *sums)
+    grad_scale, grad_offset = (
+        p.new_empty(0) if partial is None else tiling.collect(partial, p.shape).to(p).contiguous()
+        for (p, _), partial in zip(wanted, sums, strict=True)
+    )
+    return grad_x, grad_scale, grad_offset

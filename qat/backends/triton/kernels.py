@@ -1,0 +1,8 @@
+"""The fused kernels for CUDA tensors, under the names that `qat.backends.fused` calls."""
+
+from qat.backends.triton.activations import activation, learned, masked
+from qat.backends.triton.dynamic import dynamic
+from qat.backends.triton.statistics import commit, observe
+from qat.backends.triton.weights import biases, tile_shape, weights
+
+__all__ = ["activation", "biases", "commit", "dynamic", "learned", "masked", "observe", "tile_shape", "weights"]

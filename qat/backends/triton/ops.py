@@ -1,0 +1,76 @@
+"""The `triton` backend: the blockwise kernels as `torch.library` ops, which compile and export treat as opaque."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat.backends.grid import BlockSize, block_shape, code_dtype, value_dtype
+from qat.backends.triton import blockwise
+
+name = "triton"
+
+_forward = torch.library.custom_op("qat::blockwise", blockwise.forward, mutates_args=())
+_backward = torch.library.custom_op("qat::blockwise_backward", blockwise.backward, mutates_args=())
+
+
+def quantize(
+    input: Tensor, scale: Tensor, offset: Tensor, qmin: int, qmax: int, block_size: BlockSize = None
+) -> Tensor:
+    blocks = block_shape(input.shape, scale, offset, block_size)
+    return _forward("quantize", input, scale, offset, qmin, qmax, blocks, 0.0, code_dtype(input.dtype, qmin, qmax))
+
+
+def dequantize(input: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize = None) -> Tensor:
+    blocks = block_shape(input.shape, scale, offset, block_size)
+    return _forward("dequantize", input, scale, offset, 0, 1, blocks, 0.0, value_dtype(input.dtype))
+
+
+def quantize_dequantize(
+    input: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    qmin: int,
+    qmax: int,
+    block_size: BlockSize = None,
+    zero_point_shift: float = 0.0,
+) -> Tensor:
+    blocks = block_shape(input.shape, scale, offset, block_size)
+    return _forward("quantize_dequantize", input, scale, offset, qmin, qmax, blocks, zero_point_shift, input.dtype)
+
+
+@_forward.register_fake
+def _forward_shape(function: str, x: Tensor, *rest: Any) -> Tensor:
+    return torch.empty_like(x, dtype=rest[-1])
+
+
+@_backward.register_fake
+def _backward_shapes(
+    function: str, grad: Tensor, x: Tensor, scale: Tensor, offset: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    needs_scale, needs_offset = rest[-2:]
+    return (
+        torch.empty_like(x, dtype=x.dtype if x.is_floating_point() else grad.dtype),
+        scale.new_empty(scale.shape if needs_scale else 0),
+        offset.new_empty(offset.shape if needs_offset else 0),
+    )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.function, x, scale, offset, *ctx.grid, _ = inputs
+    # Copies, because a step may move the ranges before this pass is differentiated, as when a GAN trains.
+    ctx.save_for_backward(x, scale.detach().clone(), offset.detach().clone())
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    needs = ctx.needs_input_grad[1:4]
+    operands = *(tensor.detach() for tensor in ctx.saved_tensors), *ctx.grid
+    grads = list(_backward(ctx.function, grad.detach(), *operands, *needs[1:]))
+    if torch.is_grad_enabled():
+        # A gradient penalty differentiates the input's gradient again, and that is linear in `grad`.
+        slope = _backward(ctx.function, torch.ones_like(grad), *operands, False, False)[0]
+        grads[0] = grad * slope
+    return None, *(g if needed else None for g, needed in zip(grads, needs, strict=True)), None, None, None, None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

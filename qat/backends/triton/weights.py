@@ -1,0 +1,223 @@
+"""Kernels that take many weights, or many biases, in one launch.
+
+What never changes about each tensor is in a table on the device. Addresses, which can change in every step, are launch
+arguments, so nothing is copied to the device and a CUDA graph can hold the launch. A program works through a few whole
+rows of one weight.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qat.backends import operands
+from qat.backends.operands import Ranges
+from qat.backends.triton.arithmetic import divide, encode, finite_or_nan, narrow, round_half_even
+from qat.backends.triton.launch import kernel
+
+if TYPE_CHECKING:
+    from qat.backends.batches import BiasBatch, WeightBatch
+
+_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+_FIELDS = tl.constexpr(operands.FIELDS)
+
+
+def tile_shape(widths: Sequence[int]) -> tuple[int, int]:
+    """The rows and columns of the tile for weights with rows of these widths."""
+    return (64, 32) if max(widths) <= 64 else (8, 256)
+
+
+@triton.jit
+def _pick(values: tl.tuple, position: tl.tensor) -> tl.tensor:
+    chosen = values[0].to(tl.int64)
+    for i in tl.static_range(1, len(values)):
+        chosen = tl.where(position == i, values[i].to(tl.int64), chosen)
+    return chosen
+
+
+@triton.jit
+def _span(
+    tensors: tl.tuple,
+    grid: tl.tuple,
+    row: tl.tensor,
+    exists: tl.tensor,
+    width: tl.tensor,
+    JOB: tl.constexpr,
+    SCALED: tl.constexpr,
+    QMIN: tl.constexpr,
+    QMAX: tl.constexpr,
+    SHIFT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Do the job on whole rows. Returns, for each: its extrema and if all is finite, or its parameters' gradients."""
+    weight_ptr, grad_ptr, out_ptr = tensors
+    scale, offset, multiplier = grid
+    if ALIGNED:
+        width = width // 8 * 8  # tells the compiler
+    first = tl.full((row.shape[0], COLUMNS), float("inf") if JOB == "observe" else 0.0, tl.float32)
+    second, third = -first, tl.zeros_like(first)
+    discarded, divisor = multiplier == 0, tl.where(multiplier == 0, 1.0, multiplier)
+    start = 0
+    while start < width:
+        column = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+        index, valid = row * width + column, exists & (column < width)
+        weights, grads = weight_ptr + index, grad_ptr + index
+        outputs = out_ptr + index
+        if ALIGNED:
+            weights, grads = tl.multiple_of(weights, (16, 16)), tl.multiple_of(grads, (16, 16))
+            outputs = tl.multiple_of(outputs, (16, 16))
+        weight = tl.load(weights, valid, other=0).to(tl.float32)
+        x = weight * multiplier if SCALED else weight
+        if JOB == "observe":
+            x = finite_or_nan(x)
+            first, second = tl.where(valid & (x < first), x, first), tl.where(valid & (x > second), x, second)
+            third += x * 0
+        else:
+            u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
+            if JOB == "forward":
+                result = tl.where(discarded, weight, divide(steps * scale, divisor)) if SCALED else steps * scale
+            else:
+                grad = tl.load(grads, valid, other=0).to(tl.float32)
+                result = tl.where(inside | discarded, grad, 0.0)
+                first += grad * tl.where(inside, steps - u, steps)
+                second += tl.where(inside, 0.0, grad)
+            tl.store(outputs, narrow(result, out_ptr.dtype.element_ty), valid)
+        start += COLUMNS
+    if JOB == "observe":
+        first, second = tl.min(first, 1, keep_dims=True), tl.max(second, 1, keep_dims=True)
+    else:
+        first = tl.where(discarded, 0.0, tl.sum(first, 1, keep_dims=True) / divisor)
+        second = tl.where(discarded, 0.0, tl.sum(second, 1, keep_dims=True) / divisor * scale)
+    return first, second, tl.sum(third, 1, keep_dims=True) == 0
+
+
+@triton.jit
+def _weights(
+    out_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    owner_ptr: tl.tensor,
+    multiplier_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    offset_ptr: tl.tensor,
+    first_ptr: tl.tensor,
+    second_ptr: tl.tensor,
+    nonfinite_ptr: tl.tensor,
+    weight_addresses: tl.tuple,
+    grad_addresses: tl.tuple,
+    JOB: tl.constexpr,
+    SUMS: tl.constexpr,
+    WEIGHT: tl.constexpr,
+    GRAD: tl.constexpr,
+    SCALED: tl.constexpr,
+    QMIN: tl.constexpr,
+    QMAX: tl.constexpr,
+    SHIFT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    owner = tl.load(owner_ptr + tl.program_id(0)).to(tl.int32)
+    weight_address, grad_address = _pick(weight_addresses, owner), _pick(grad_addresses, owner)
+    if JOB == "backward":  # noqa: SIM102
+        if grad_address == 0:
+            return
+    entry = table_ptr + owner * _FIELDS  # in the order of `operands.Entry`
+    start, rows, width, first_range = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+    range_step, first_multiplier = tl.load(entry + 4), tl.load(entry + 5)
+    rows_per_channel, first_tile = tl.load(entry + 6), tl.load(entry + 7)
+
+    row = (tl.program_id(0) - first_tile) * ROWS + tl.arange(0, ROWS)[:, None]
+    exists, site = row < rows, first_range + row * range_step
+    multiplier = tl.full((ROWS, 1), 1.0, tl.float32)
+    if SCALED:
+        channel = first_multiplier + row.to(tl.int32) // rows_per_channel.to(tl.int32)
+        multiplier = tl.load(multiplier_ptr + channel, exists & (first_multiplier >= 0), other=1.0)
+    grid = tl.load(scale_ptr + site, exists, other=1.0), tl.load(offset_ptr + site, exists, other=0.0), multiplier
+    tensors = weight_address.to(tl.pointer_type(WEIGHT)), grad_address.to(tl.pointer_type(GRAD)), out_ptr + start
+    if ((weight_address | grad_address) & 15 | width & 7) == 0:
+        first, second, finite = _span(tensors, grid, row, exists, width, JOB, SCALED, QMIN, QMAX, SHIFT, COLUMNS, True)
+    else:
+        first, second, finite = _span(tensors, grid, row, exists, width, JOB, SCALED, QMIN, QMAX, SHIFT, COLUMNS, False)
+
+    if JOB == "observe":
+        if range_step == 0:
+            tl.atomic_min(first_ptr + first_range, tl.min(first), sem="relaxed")
+            tl.atomic_max(second_ptr + first_range, tl.max(second), sem="relaxed")
+        else:
+            tl.store(first_ptr + site, first, first < tl.load(first_ptr + site, exists, other=-float("inf")))
+            tl.store(second_ptr + site, second, second > tl.load(second_ptr + site, exists, other=float("inf")))
+        tl.store(nonfinite_ptr + site, 1.0, exists & ~finite)
+    if SUMS > 0:
+        tl.atomic_add(first_ptr + site, first, exists, sem="relaxed")
+    if SUMS > 1:
+        tl.atomic_add(second_ptr + site, second, exists & (second != 0), sem="relaxed")
+
+
+def _padded(addresses: Sequence[int]) -> tuple[int, ...]:
+    """Only a few lengths are ever compiled."""
+    slots = next(slots for slots in (1, 8, operands.MAX_TENSORS) if len(addresses) <= slots)
+    return (*addresses, *[0] * (slots - len(addresses)))
+
+
+def weights(
+    job: str,
+    batch: "WeightBatch",
+    ranges: Ranges,
+    multipliers: Tensor,
+    addresses: Sequence[int],
+    grad_addresses: Sequence[int],
+    out: Tensor,
+    grad_dtype: torch.dtype,
+    sums: int,
+) -> None:
+    spec, padded = ranges.spec, _padded(addresses)
+    results: Any = ranges.gradient.unbind() if sums and ranges.gradient is not None else ranges[3:5]
+    launch = kernel(
+        _weights,
+        1,
+        JOB=job,
+        SUMS=sums,
+        WEIGHT=_DTYPES[batch.dtype],
+        GRAD=_DTYPES[grad_dtype],
+        SCALED=batch.is_scaled,
+        QMIN=spec.qmin,
+        QMAX=spec.qmax,
+        SHIFT=spec.zero_point_shift,
+        ROWS=batch.tile[0],
+        COLUMNS=batch.tile[1],
+        SLOTS=len(padded),
+    )
+    tables = batch.table, batch.owners, multipliers, ranges.scale, ranges.offset
+    launch(len(batch.owners), out, *tables, *results, ranges.nonfinite, padded, _padded(grad_addresses))
+
+
+@triton.jit
+def _biases(
+    out_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    addresses: tl.tuple,
+    BIAS: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    bias_ptr = _pick(addresses, tl.program_id(0)).to(tl.pointer_type(BIAS))
+    entry = table_ptr + tl.program_id(0) * 5  # in the order of `operands.BiasEntry`
+    start, size, first_range, range_step = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+    input_scale = tl.load(tl.load(entry + 4).to(tl.pointer_type(tl.float32)))
+    done = 0
+    while done < size:
+        index = done + tl.arange(0, 512)
+        scale = input_scale * tl.load(scale_ptr + first_range + index * range_step, index < size, other=1.0)
+        bias = tl.load(bias_ptr + index, index < size, other=0).to(tl.float32).to(tl.float64)
+        rounded = round_half_even(bias / scale.to(tl.float64)) * scale.to(tl.float64)
+        tl.store(out_ptr + start + index, narrow(rounded, out_ptr.dtype.element_ty), index < size)
+        done += 512
+
+
+def biases(batch: "BiasBatch", scale: Tensor, addresses: Sequence[int], out: Tensor) -> None:
+    padded = _padded(addresses)
+    kernel(_biases, 1, BIAS=_DTYPES[batch.dtype], SLOTS=len(padded))(len(addresses), out, batch.table, scale, padded)

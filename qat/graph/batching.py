@@ -1,0 +1,150 @@
+"""Decides which weights and biases share a launch. All of it is a cache, rebuilt when the model's tensors change."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qat.backends import fused
+from qat.backends.batches import BiasBatch, WeightBatch, rows_of, upload
+from qat.backends.operands import MAX_TENSORS, Bias, Rows
+from qat.graph import distributed
+from qat.graph.ranges import RangeTable
+from qat.graph.sites import Site
+from qat.graph.weights import TensorRef, WeightQuantizer
+
+Member = WeightQuantizer | Site  # a site stands for its bias
+
+
+class _Candidate(NamedTuple):
+    member: Member
+    source: TensorRef
+    table: RangeTable
+    kernels: ModuleType
+    description: Rows | Bias
+
+
+@dataclass(eq=False)
+class Group:
+    batch: WeightBatch | BiasBatch
+    table: RangeTable
+    members: list[Member]
+    sources: list[TensorRef]
+
+    def tensors(self) -> list[Tensor] | None:
+        """The members' tensors, unless the batch no longer describes them."""
+        found: list[Any] = [source.plain() for source in self.sources]
+        is_current = self.batch.fits(found) and fused.kernels_for(found[0]) is self.batch.kernels
+        return found if is_current else None
+
+
+def _candidate(member: Member) -> _Candidate | None:
+    weight = member.weights[0][1] if isinstance(member, Site) else member
+    source, table = member.bias if isinstance(member, Site) else weight.source, weight.table
+    tensor = None if source is None else source.plain()
+    kernels = None if tensor is None else fused.kernels_for(tensor)
+    if source is None or tensor is None or kernels is None or table is None or tensor.device != table.scale.device:
+        return None
+    description: Rows | Bias | None = None
+    if isinstance(member, Site):
+        if member.input_grid is not None and tensor.stride() == (1,) and weight.size in (1, len(tensor)):
+            description = Bias(len(tensor), member.input_grid.parameters().scale, weight.start, int(weight.size > 1))
+    elif tensor.shape == weight.view and (weight.multiplier is None or weight.weight_plan.layout.output_axes == (0,)):
+        multipliers = -1 if weight.multiplier is None else int(weight.multiplier.storage_offset())
+        description = rows_of(tensor, weight.block, weight.start, multipliers)
+    return None if description is None else _Candidate(member, source, table, kernels, description)
+
+
+def _groups(members: Iterable[Member]) -> list[Group]:
+    """Groups of the members that a kernel can take, in their order."""
+    # A group's gradients all arrive at once. Small groups let ranks exchange some while others are being computed.
+    limit = 2**23 if distributed.is_distributed() else 2**26
+    runs: dict[Any, list[list[_Candidate]]] = defaultdict(lambda: [[]])
+    sizes: dict[Any, int] = defaultdict(int)
+    for candidate in filter(None, map(_candidate, members)):
+        tensor = candidate.source.whole()
+        kind = candidate.table, tensor.dtype, type(candidate.description)
+        if runs[kind][-1] and (len(runs[kind][-1]) == MAX_TENSORS or sizes[kind] + tensor.numel() > limit):
+            runs[kind].append([])
+            sizes[kind] = 0
+        runs[kind][-1].append(candidate)
+        sizes[kind] += tensor.numel()
+    groups = []
+    with torch.inference_mode(False):
+        for (table, dtype, description), parts in runs.items():
+            for part in parts:
+                make: Any = WeightBatch if description is Rows else BiasBatch
+                batch = make(part[0].kernels, [item.description for item in part], dtype, table.scale.device)
+                groups.append(Group(batch, table, [item.member for item in part], [item.source for item in part]))
+    return groups
+
+
+class Batches:
+    def __init__(self) -> None:
+        # For each outermost module: where to find each member that all its calls so far have used.
+        self.planned: dict[str, dict[Member, tuple[Group, int] | None]] = {}
+        self._alone: dict[Member, Group] = {}
+        self._observed: dict[RangeTable, list[Group]] = {}
+        self._norms: tuple[Tensor, Tensor] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batches, ()  # a copy of a model has other addresses
+
+    def note(self, path: str, used: dict[Member, None]) -> None:
+        """Learn from a call of the module at `path`.
+
+        A weight that only some calls use stays alone: in a group, autograd and DDP would take it for used in all.
+        """
+        planned = self.planned.get(path)
+        if planned is None or not planned.keys() <= used.keys():
+            members = [member for member in used if planned is None or member in planned]
+            self.planned[path] = dict.fromkeys(members)
+            for group in _groups(members):
+                self.planned[path].update((member, (group, i)) for i, member in enumerate(group.members))
+
+    def alone(self, member: Member) -> Group | None:
+        group = self._alone.get(member)
+        if group is None or group.tensors() is None:
+            group = next(iter(_groups([member])), None)
+            if group is not None:
+                self._alone[member] = group
+        return group
+
+    def observe(self, table: RangeTable, weights: Sequence[WeightQuantizer], multipliers: Tensor) -> set[Member]:
+        """Show the table's observer those of its weights that a kernel can take, and return them."""
+        if not table.observer.extrema_only or table.is_fixed or fused.kernels_for(table.scale) is None:
+            return set()
+        groups = self._observed.get(table, [])
+        found = [group.tensors() for group in groups]
+        if not groups or any(tensors is None for tensors in found):
+            groups = self._observed[table] = _groups(weight for weight in weights if weight.table is table)
+            found = [group.tensors() for group in groups]
+        for group, tensors in zip(groups, found, strict=True):
+            assert isinstance(group.batch, WeightBatch) and tensors is not None
+            group.batch.observe(tensors, table.operands, multipliers)
+        return {member for group in groups for member in group.members}
+
+    def read_gains(self, folded: Sequence[WeightQuantizer], multipliers: Tensor) -> bool:
+        """Set the multipliers of all folded weights at once. False if some BatchNorm needs the general way."""
+        norms = [weight.norm for weight in folded if weight.norm is not None]
+        gains: list[Any] = [None if norm.weight is None else norm.weight.plain() for norm in norms]
+        variances: list[Any] = [norm.variance.plain() for norm in norms]
+        device = multipliers.device
+        if not norms or any(t is None or t.dtype == torch.float64 or t.device != device for t in gains + variances):
+            return False
+        if self._norms is None:
+            rows = [(norm.eps, weight.block is None) for norm, weight in zip(norms, folded, strict=True)]
+            counts = torch.tensor([weight.channel_count for weight in folded], device="cpu")
+            columns = torch.tensor(rows, dtype=torch.float32, device="cpu").repeat_interleave(counts, 0)
+            columns = upload(columns.T.contiguous(), device)
+            self._norms = columns[0], columns[1].bool()
+        eps, per_tensor = self._norms
+        gain = torch.cat(gains) / (torch.cat(variances) + eps).sqrt()
+        torch.where(per_tensor, gain, 1.0 - 2.0 * (gain < 0).float(), out=multipliers)
+        return True

@@ -1,0 +1,192 @@
+"""Training on fused kernels. It has the sites and the values of `Training`, which does whatever no kernel can."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qat import torch_private
+from qat.backends import fused
+from qat.backends.batches import WeightBatch
+from qat.backends.operands import Clip, Ranges
+from qat.graph import ops
+from qat.graph.batching import Group, Member
+from qat.graph.executor import Training
+from qat.graph.ranges import Quantizer, RangeTable
+from qat.graph.scopes import Call, Scope
+from qat.graph.sites import Site
+from qat.graph.weights import WeightQuantizer
+
+if TYPE_CHECKING:
+    from qat.graph.runtime import Runtime
+
+# Autocast casts the weights of these, and they never write to them.
+_LAYERS = frozenset({"conv", "conv_transpose", "linear", "matmul"})
+_CLIPS: dict[str, Clip] = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
+
+
+class _Grids(NamedTuple):
+    """A table as this call uses it."""
+
+    ranges: Ranges
+    learner: Tensor | None
+    observed: bool
+    extrema_only: bool
+    device: torch.device
+
+
+class _Results(NamedTuple):
+    sources: list[Tensor]
+    versions: list[int]
+    quantized: tuple[Tensor, ...]
+
+
+def _clip_of(op: ops.Op, args: ops.Args, kwargs: ops.Kwargs) -> Clip:
+    if op.kind != "hardtanh":
+        return _CLIPS.get(op.kind)
+    low, high = op.argument("min_val", args, kwargs, -1.0), op.argument("max_val", args, kwargs, 1.0)
+    # PyTorch rounds the bounds to the tensor's dtype, which leaves these as they are.
+    is_exact = all(type(bound) in (int, float) and abs(bound) <= 256 and bound == int(bound) for bound in (low, high))
+    return (low, high) if is_exact and low < high else None
+
+
+class FastTraining(Training):
+    def __init__(self, runtime: Runtime, scope: Scope, observing: bool) -> None:
+        super().__init__(runtime, scope, observing)
+        self.path = scope.path
+        self.grouped = observing  # a recomputation has a backward pass of its own, so its weights go one by one
+        self.grids: dict[RangeTable, _Grids | None] = {}
+        self.results: dict[tuple[Group, torch.dtype, bool], _Results | None] = {}
+        self.used: dict[Member, None] = {}
+
+    def again(self) -> Call:
+        twin = super().again()
+        assert isinstance(twin, FastTraining)
+        twin.grouped, twin.results = False, {}
+        return twin
+
+    def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+        self.results = {}
+        if self.used and self.grouped:
+            self.runtime.batches.note(self.path, self.used)
+        return super().leave(module, args, kwargs, result)
+
+    def run_site(
+        self,
+        site: Site,
+        op: ops.Op,
+        function: Callable[..., Any],
+        operands: list[Tensor],
+        args: ops.Args,
+        kwargs: ops.Kwargs,
+    ) -> Any:
+        if not site.inputs and not site.weights and not torch.compiler.is_compiling():
+            if site.output is None:
+                return function(*args, **kwargs)
+            if (clip := _clip_of(op, args, kwargs)) is not None:
+                result = self._fused(site.output, operands[0], clip, op.writes_in_place(args, kwargs))
+                if result is not None:
+                    return result
+            elif op.in_place and op.kind in ("add", "sub"):  # whose backward passes do not read their result
+                target = function(*args, **kwargs)
+                result = self._fused(site.output, target, None, True)
+                return target.copy_(self.activation(site.output, target.clone())) if result is None else result
+        return super().run_site(site, op, function, operands, args, kwargs)
+
+    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        if quantizer.table is not None:
+            result = self._fused(quantizer, x, None, False)
+        else:
+            result = self._dynamic(quantizer, x)
+        return super().activation(quantizer, x) if result is None else result
+
+    def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
+        is_plain = quantizer.ready and quantizer.read_at_step and not self.runtime.weight_methods
+        result = self._member(site, quantizer, weight) if is_plain else None
+        return super().weight(site, quantizer, weight, bias) if result is None else result
+
+    def bias(self, site: Site, bias: Tensor) -> Tensor:
+        is_ready = site.input_grid is not None and site.input_grid.ready and site.weights[0][1].ready
+        result = self._member(site, site, bias) if is_ready else None
+        return super().bias(site, bias) if result is None else result
+
+    def _grids_of(self, table: RangeTable) -> _Grids | None:
+        try:
+            return self.grids[table]
+        except KeyError:
+            ranges, learner = table.operands, None
+        if self.moving and ranges.gradient is not None:
+            # The backward pass computes with them again, and a step may come first, as when a GAN trains.
+            ranges = ranges._replace(scale=ranges.scale.clone(), offset=ranges.offset.clone())
+            learner = table.leaves[0].scale
+        observed = self.moving and not (table.spec.learned or table.is_fixed)
+        grids = _Grids(ranges, learner, observed, table.observer.extrema_only, ranges.scale.device)
+        is_supported = fused.supports(table.spec, learner is not None and ranges.scale.is_cuda)
+        return self.grids.setdefault(table, grids if is_supported else None)
+
+    def _fused(self, quantizer: Quantizer, x: Tensor, clip: Clip, in_place: bool) -> Tensor | None:
+        kernels = fused.kernels_for(x)
+        if kernels is None or quantizer.table is None or not quantizer.ready or not x.numel():
+            return None
+        grids = self._grids_of(quantizer.table)
+        if grids is None or x.device != grids.device:
+            return None
+        observe = self.observing and grids.observed
+        if observe and not grids.extrema_only:
+            if clip is not None:
+                return None
+            quantizer.observe(x)
+            observe = False
+        return fused.activation(kernels, x, grids.ranges, quantizer.start, clip, observe, in_place, grids.learner)
+
+    def _dynamic(self, quantizer: Quantizer, x: Tensor) -> Tensor | None:
+        kernels, spec = fused.kernels_for(x), quantizer.spec
+        if kernels is None or not hasattr(kernels, "dynamic") or not x.numel() or spec.scale is not None:
+            return None
+        block = quantizer.block_for(x)
+        if block is None or block[-1] % 8 or x.shape[-1] % block[-1] or not fused.supports(spec, False):
+            return None
+        return fused.dynamic(kernels, x, spec, block[-1])
+
+    def _member(self, site: Site, member: Member, tensor: Tensor) -> Tensor | None:
+        """A quantized weight or bias, from the launch that serves its whole group if it has one."""
+        if fused.kernels_for(tensor) is None:
+            return None
+        batches, dtype, is_layer = self.runtime.batches, tensor.dtype, site.plan.kind in _LAYERS
+        if is_layer and dtype == torch.float32 and tensor.is_cuda and torch.is_autocast_enabled("cuda"):
+            dtype = torch.get_autocast_dtype("cuda")
+        if is_layer and self.grouped:
+            if torch.is_grad_enabled():
+                self.used[member] = None
+            place = batches.planned.get(self.path, {}).get(member)
+            if place is not None and (result := self._take(*place, tensor, dtype, keep=True)) is not None:
+                return result
+        group = batches.alone(member)
+        return None if group is None else self._take(group, 0, tensor, dtype, keep=False)
+
+    def _take(self, group: Group, position: int, tensor: Tensor, dtype: torch.dtype, keep: bool) -> Tensor | None:
+        key = group, dtype, torch.is_grad_enabled()
+        results = self.results.get(key)
+        if results is None:
+            results = self._launch(group, dtype)
+            self.results[key] = results if keep else None
+        if results is None or results.sources[position] is not tensor:
+            return None
+        return results.quantized[position] if results.versions[position] == torch_private.version(tensor) else None
+
+    def _launch(self, group: Group, dtype: torch.dtype) -> _Results | None:
+        grids, sources = self._grids_of(group.table), group.tensors()
+        if sources is None:
+            self.runtime.batches.planned.pop(self.path, None)
+        if grids is None or sources is None:
+            return None
+        if isinstance(group.batch, WeightBatch):
+            multipliers = self.runtime.state.multipliers
+            quantized = group.batch.quantize(sources, grids.ranges, multipliers, dtype, grids.learner)
+        else:
+            quantized = group.batch.quantize(sources, grids.ranges.scale, dtype)
+        return _Results(sources, [torch_private.version(source) for source in sources], quantized)
