@@ -1,0 +1,2 @@
+# Your LightningDataModule. Other keys go to its constructor.
+_target_: ???

@@ -1,0 +1,2 @@
+# No metrics are logged. results.json and the report are still written.
+{}

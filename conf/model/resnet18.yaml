@@ -1,0 +1,5 @@
+defaults:
+  - torchvision
+  - _self_
+
+name: resnet18

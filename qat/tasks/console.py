@@ -1,0 +1,69 @@
+"""What a run prints."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+
+from qat.errors import QatWarning
+
+log = logging.getLogger(__name__)
+
+# Advice about choices that the run made on purpose, which would be repeated in every phase.
+_NOISE = (
+    r".*does not have many workers",
+    r".*The number of training batches .* is smaller than the logging interval",
+    r".*isinstance\(treespec, LeafSpec\)",
+    r".*but have no logger configured",
+)
+_python_format = warnings.formatwarning
+
+
+def configure(speaking: bool = True) -> None:
+    # Lightning greets at length for each Trainer, and a run makes ten.
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for message in _NOISE:
+        warnings.filterwarnings("ignore", message)
+    warnings.formatwarning = _format_warning
+    # Spawned ranks do not inherit Hydra's handlers.
+    logging.basicConfig(format="%(message)s", stream=sys.stdout)
+    logging.getLogger("qat").setLevel(logging.INFO if speaking else logging.WARNING)
+
+
+def _format_warning(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> str:
+    if issubclass(category, QatWarning):
+        return f"warning: {message}\n"
+    return _python_format(message, category, *args, **kwargs)
+
+
+class EpochLines(Callback):
+    """Progress for output that goes to a file, where a bar would leave thousands of lines."""
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        metrics = trainer.progress_bar_metrics or trainer.callback_metrics
+        values = "".join(f"  {name} {float(value):.4g}" for name, value in list(metrics.items())[:6])
+        total = f"/{trainer.max_epochs}" if (trainer.max_epochs or 0) > 0 else ""
+        log.info(f"  epoch {trainer.current_epoch + 1}{total}  step {trainer.global_step}{values}")
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the header. The first column is aligned left, the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in ruled)
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def size(count: float) -> str:
+    unit, name = next((unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (0, "B")) if count >= unit)
+    return f"{count / unit:.1f} {name}" if unit else f"{count:.0f} B"
+
+
+def short_path(path: Path) -> str:
+    return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)

@@ -1,0 +1,75 @@
+"""Measuring each phase's checkpoint. What the table shows is thus what a user gets by loading the file."""
+
+import math
+from typing import Any
+
+import torch
+from lightning import LightningDataModule, LightningModule
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+import qat
+from qat.graph import runtime_of
+from qat.metrics import SQNR
+from qat.tasks.calls import Call, replay
+from qat.tasks.job import Job, splits_of
+from qat.tasks.scores import evaluate
+
+
+def load_phase(job: Job, data: LightningDataModule, phase: str) -> LightningModule:
+    module = job.module(data)
+    qat.load(module, job.checkpoint(phase))
+    return module.eval()
+
+
+def measure(job: Job, module: LightningModule, data: LightningDataModule, steps: list[list[Call]]) -> dict[str, Any]:
+    trainer = job.evaluator()
+    figures: dict[str, Any] = {split: evaluate(trainer, module, data, split) for split in splits_of(module, data)}
+    figures["size_bytes"] = stored_size(module)
+    # Lightning hands the module back on the CPU.
+    module.to(trainer.strategy.root_device).eval()
+    if runtime_of(module) and any(steps):
+        figures["sqnr_db"] = _output_sqnr(module, steps)
+    return figures
+
+
+def stored_size(module: nn.Module) -> int:
+    """Bytes of the parameters: quantized ones at their bit width with scales and zero points, the rest as float32."""
+    bits = {name: 32 * parameter.numel() for name, parameter in module.named_parameters()}
+    runtime = runtime_of(module)
+    for quantizer in runtime.plan.quantizers if runtime else ():
+        weight, spec = quantizer.weight, quantizer.spec
+        if weight is not None and weight.tensor in bits:
+            per_range = 32 + spec.bits * (spec.mapping == "affine")
+            bits[weight.tensor] = spec.bits * math.prod(weight.layout.shape) + per_range * math.prod(weight.scale_shape)
+    return math.ceil(sum(bits.values()) / 8)
+
+
+@torch.no_grad()
+def _output_sqnr(module: nn.Module, steps: list[list[Call]]) -> float:
+    """The quantized outputs against those of the same weights in float."""
+    runtime = runtime_of(module)
+    assert runtime is not None
+    metric = SQNR().to(runtime.device)
+    for calls in steps:
+        quantized = tensors_in(replay(module, calls))
+        runtime.enabled = False
+        try:
+            exact = tensors_in(replay(module, calls))
+        finally:
+            runtime.enabled = True
+        for preds, target in zip(quantized, exact, strict=False):
+            if target.is_floating_point() and preds.shape == target.shape:
+                metric.update(preds, target)
+    return float(metric.compute()) if metric.update_count else math.nan
+
+
+def tensors_in(structure: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def keep(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    apply_to_collection(structure, Tensor, keep)
+    return found

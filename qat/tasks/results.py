@@ -1,0 +1,63 @@
+"""`results.json`, and the table that shows it."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from qat.files import atomic_path
+from qat.tasks import console
+from qat.tasks.scores import show
+
+RESULTS = "results.json"
+
+Results = dict[str, Any]
+
+_STAGE_TITLES = {"float": "float", "calibrated": "calibrated", "qat": "QAT"}
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    # JSON has no NaN or infinity.
+    finite = apply_to_collection(content, float, lambda value: value if math.isfinite(value) else None)
+    with atomic_path(path) as scratch:
+        scratch.write_text(json.dumps(finite, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty where there is nothing to read."""
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def score(results: Results, stage: str, split: str) -> float | None:
+    """The headline metric. The stage "final" is the last one that the run trained."""
+    figures = results["stages"].get(results["final"] if stage == "final" else stage, {})
+    return figures.get(split, {}).get(results["metric"]["name"])
+
+
+def shown_split(results: Results) -> str:
+    return "test" if results["metric"]["name"] in results["stages"][results["final"]].get("test", {}) else "val"
+
+
+def describe(results: Results, folder: Path) -> str:
+    name, split = results["metric"]["name"], shown_split(results)
+    rows = [[f"{results['precision']} for {results['target']}", f"{split} {name}", "size", "output SQNR"]]
+    for stage, figures in results["stages"].items():
+        sqnr = figures.get("sqnr_db")
+        rows.append(
+            [
+                _STAGE_TITLES.get(stage) or figures["title"],
+                show(name, score(results, stage, split)) or "-",
+                console.size(figures["size_bytes"]),
+                "" if sqnr is None else f"{sqnr:.1f} dB",
+            ]
+        )
+    facts = {"backend": f"{results['backend']} on {results['device']}", "folder": console.short_path(folder)}
+    facts |= {kind: console.short_path(folder / file) for kind, file in results["files"].items()}
+    width = max(map(len, facts))
+    lines = [f"{key.ljust(width)}  {value}" for key, value in facts.items()]
+    return "\n\n".join(["\n" + console.table(rows), "\n".join(lines), *results["notes"]])

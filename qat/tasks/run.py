@@ -1,0 +1,198 @@
+"""One run from start to end: check, train, measure, report, export."""
+
+import logging
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning import LightningDataModule, LightningModule
+from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from omegaconf import OmegaConf
+
+import qat
+from qat.backends import backend_name
+from qat.errors import ConfigError
+from qat.files import atomic_path
+from qat.graph import runtime_of
+from qat.tasks import cache, console, exporting, results
+from qat.tasks.arguments import RECORD
+from qat.tasks.calls import Call, CallRecorder, replay
+from qat.tasks.checkpoints import Start, load_float_weights, pick_up
+from qat.tasks.job import PHASES, Job, mistakes_in, splits_of
+from qat.tasks.loggers import Logs, open_logs
+from qat.tasks.measuring import load_phase, measure
+from qat.tasks.results import RESULTS, Results
+from qat.tasks.scores import Headline, evaluate
+from qat.tasks.training import Training
+
+log = logging.getLogger(__name__)
+
+_REPORT = "report.html"
+
+
+def run(job: Job) -> float | None:
+    """Returns the validation metric of the final model, for sweepers."""
+    console.configure(speaking=_is_first_process())
+    # `python train.py` finds a user's modules beside it, and `qat-train` should as well.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+    data, module, headline, steps = _try_out(job)
+    lineage = cache.float_key(job, module, data)
+    start = None
+    if path := job.settings["ckpt_path"]:
+        start = pick_up(job, Path(path).expanduser(), module, lineage)
+    elif unmatched := job.precision.unmatched(name for name, _ in module.named_modules()):
+        names = ", ".join(name for name, _ in module.named_children())
+        raise ConfigError(f"precision: no module matches {', '.join(unmatched)}. Paths start with one of: {names}.")
+    exporting.check(job, steps)
+    key = cache.job_key(job, lineage)
+
+    earlier = _earlier_attempt(job, key)
+    if earlier and (found := results.read_json(earlier / RESULTS)) and _take_over(job, earlier, found):
+        _write_record(job, key)
+        log.info(f"Skipped: this job is finished in {console.short_path(earlier)}")
+        return results.score(found, "final", "val")
+    if earlier and not start and (last := earlier / "checkpoints" / "last.ckpt").is_file():
+        start = pick_up(job, last, module, lineage)
+    del module
+
+    if _is_first_process():
+        _clear_leftovers(job, start)
+        _write_record(job, key)
+    with open_logs(job) as logs:
+        if not Training(job, start.lineage if start else lineage, start, logs.by_phase).run(data):
+            return None
+        return results.score(_conclude(job, data, headline, steps, logs), "final", "val")
+
+
+def _is_first_process() -> bool:
+    return getattr(rank_zero_only, "rank", 0) == 0
+
+
+def _try_out(job: Job) -> tuple[LightningDataModule, LightningModule, Headline, list[list[Call]]]:
+    """Build everything and evaluate a few batches, so that mistakes show now. The batches become example inputs."""
+    strategy = job.trainer().strategy
+    if job.settings["capture"] and (strategy.root_device.type != "cuda" or isinstance(strategy, ModelParallelStrategy)):
+        raise ConfigError("capture=true replays CUDA graphs: it needs a GPU, and does not work with trainer=fsdp.")
+    data = job.data()
+    module = job.module(data)
+    if source := job.settings["float"]["checkpoint"]:
+        load_float_weights(module, source)
+    name = type(module).__name__
+    if not is_overridden("training_step", module):
+        raise ConfigError(f"{name} has no training_step.")
+    if not (splits := splits_of(module, data)):
+        raise ConfigError(f"{name} cannot be measured. It needs a validation_step, and its data a val_dataloader.")
+
+    count = job.settings["report_batches"]
+    recorder = CallRecorder(count)
+    trainer = job.evaluator(callbacks=[recorder], limit_val_batches=count, limit_test_batches=count)
+    with mistakes_in(f"Trying the model on a batch of {type(data).__name__}"):
+        logged = evaluate(trainer, module, data, splits[0])
+    return data, module, Headline.choose(job.settings["metric"], logged), recorder.steps
+
+
+def _earlier_attempt(job: Job, key: str) -> Path | None:
+    """The folder in which an earlier sweep ran this very job."""
+    pointer = cache.cache_path(job, f"job-{key}.json")
+    folder = results.read_json(pointer).get("folder") if job.sweep and pointer else None
+    return Path(folder) if folder and results.read_json(Path(folder, RECORD)).get("key") == key else None
+
+
+def _take_over(job: Job, earlier: Path, found: Results) -> bool:
+    """Link a finished job's files into this job's folder, if they are all there."""
+    if not found["complete"] or not all((earlier / file).exists() for file in found["files"].values()):
+        return False
+    own = (".hydra", RECORD, "train.log")
+    for file in [path.relative_to(earlier) for path in earlier.rglob("*") if path.is_file()]:
+        if file.parts[0] not in own and file.parts[0] != "wandb" and _is_first_process():
+            cache.link(earlier / file, job.folder / file)
+    return True
+
+
+def _clear_leftovers(job: Job, start: Start | None) -> None:
+    """A folder that is used again must not pass off the last run's results as this one's."""
+    (job.folder / RESULTS).unlink(missing_ok=True)
+    if start is None and (last := job.checkpoint("last")).exists():
+        # Kept, since a forgotten ckpt_path should not cost a week of training.
+        last.replace(job.checkpoint("last-of-earlier-run"))
+
+
+def _write_record(job: Job, key: str) -> None:
+    if not _is_first_process():
+        return
+    arguments = [argument for argument in job.arguments if not argument.startswith("from_run=")]
+    record = {"arguments": arguments, "seed": job.settings["seed"], "versions": cache.versions(), "key": key}
+    results.write_json(job.folder / RECORD, record)
+    resolved = {key: value for key, value in job.settings.items() if key != "target"}
+    with atomic_path(job.folder / "config.yaml") as scratch:
+        OmegaConf.save({**resolved, "precision": job.precision.to_dict()}, scratch)
+    if job.sweep and (pointer := cache.cache_path(job, f"job-{key}.json")):
+        results.write_json(pointer, {"folder": str(job.folder)})
+
+
+def _conclude(job: Job, data: LightningDataModule, headline: Headline, steps: list[list[Call]], logs: Logs) -> Results:
+    log.info("Measuring")
+    stages: dict[str, Any] = {}
+    for phase in _finished_phases(job):
+        module = load_phase(job, data, phase)
+        stages[phase] = measure(job, module, data, steps)
+    device = job.evaluator().strategy.root_device
+    found: Results = {
+        "precision": job.precision.name,
+        "target": job.precision.target.name,
+        "seed": job.settings["seed"],
+        "backend": backend_name(device),
+        "device": device.type,
+        "metric": vars(headline),
+        "stages": stages,
+        "final": phase,
+        "files": {"results": RESULTS, "checkpoint": str(job.checkpoint(phase).relative_to(job.folder))},
+        "notes": [],
+        "complete": False,
+    }
+    # Written before and after the two steps that can still fail.
+    results.write_json(job.folder / RESULTS, found)
+    try:
+        _report(job, module, steps, found, logs)
+        found["complete"] = exporting.export(job, module, data, steps, found)
+    finally:
+        results.write_json(job.folder / RESULTS, found)
+        _log_figures(found, logs)
+        log.info(results.describe(found, job.folder))
+    return found
+
+
+def _finished_phases(job: Job) -> list[str]:
+    phases = [phase for phase in job.phases if job.checkpoint(phase).exists()]
+    # A finished checkpoint is measured even if the command asks for no training.
+    return phases or [phase for phase in PHASES if job.checkpoint(phase).exists()]
+
+
+def _report(job: Job, module: LightningModule, steps: list[list[Call]], found: Results, logs: Logs) -> None:
+    if not runtime_of(module):
+        return
+    log.info("Writing the report")
+    batches = [calls for calls in steps if calls]
+    report = qat.report(module, batches, forward=partial(replay, module))
+    report.save(job.folder / _REPORT)
+    found["files"]["report"] = _REPORT
+    if report.findings:
+        log.info(f"\n{report.summary()}")
+    if logs.wandb_run is not None:
+        report.log_to_wandb(logs.wandb_run)
+
+
+def _log_figures(found: Results, logs: Logs) -> None:
+    if logs.wandb_run is None:
+        return
+    for stage, figures in found["stages"].items():
+        flat = {f"{split}/{name}": value for split in ("val", "test") for name, value in figures.get(split, {}).items()}
+        flat |= {name: figures[name] for name in ("size_bytes", "sqnr_db") if name in figures}
+        for name in [stage, "final"] if stage == found["final"] else [stage]:
+            logs.wandb_run.log({f"results/{name}/{key}": value for key, value in flat.items()})
