@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
 
 from qat import api
 from qat.config import QuantConfig, get_config
 from qat.errors import QatError, QatWarning
-from qat.graph import Runtime, runtime_of, scopes, state
-from qat.graph.planner import is_skipped
+from qat.graph import Runtime, runtime_of, state
+from qat.graph.inputs import prepared_runtime
 from qat.lightning import calibration, companions
 from qat.lightning.clock import Clock, length_is_known
+from qat.lightning.norms import Norms
 from qat.lightning.resume import Bookmark
 from qat.lightning.statistics import range_statistics
 from qat.lightning.storage import Storage, bring_quantizers_back_from_spawn
@@ -71,8 +71,7 @@ class QuantizationAwareTraining(Callback):
         self._step_before = 0
         self._optimizer_stepped = False
         self._grad_scale: Tensor | None = None
-        self._norms: list[nn.Module] | None = None  # those to hold in eval mode, once that phase has begun
-        self._norms_were_training: list[nn.Module] = []
+        self._norms = Norms(self.config)
         self._hold: companions.EarlyStoppingHold | None = None
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
 
@@ -94,7 +93,7 @@ class QuantizationAwareTraining(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         clock = None if self._clock is None else asdict(self._clock)
-        return {"run": self._run_key(), "clock": clock, "started": self._started}
+        return {"run": self._run_key(), "clock": clock, "started": self._started, "norms": self._norms.state_dict()}
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["callbacks"][self.state_key]["bookmarks"] = self._bookmark.save(trainer)
@@ -105,6 +104,8 @@ class QuantizationAwareTraining(Callback):
         resumes = state_dict["run"] == self._run_key()
         self._clock = Clock(**state_dict["clock"]) if resumes and state_dict["clock"] else None
         self._started = resumes and state_dict["started"]
+        if self._started:
+            self._norms.load_state_dict(state_dict["norms"])
 
     def _run_key(self) -> str:
         return json.dumps([self.config.mode, _grids(self.config)], sort_keys=True)
@@ -182,19 +183,12 @@ class QuantizationAwareTraining(Callback):
 
         only_calibrates = self.config.mode == "calibrate"
         trainer.should_stop |= only_calibrates
+        freeze_norms = None
         if not self._mid_step:
-            runtime = api.prepared_runtime(pl_module)
+            runtime = prepared_runtime(pl_module)
             runtime.frozen = only_calibrates or clock.reached(schedule.freeze_ranges, trainer, batch_idx)
-            if self._norms is None and (
-                only_calibrates or clock.reached(schedule.freeze_batchnorm, trainer, batch_idx)
-            ):
-                self._norms = self._norms_to_freeze(pl_module)
-                self._norms_were_training = [norm for norm in self._norms if norm.training]
-        if companions.averaging_needs_batchnorm(trainer):
-            self._thaw_norms()
-        for norm in self._norms or ():
-            if norm.training:  # Checked in every step, because any hook may call `train()`.
-                norm.eval()
+            freeze_norms = only_calibrates or clock.reached(schedule.freeze_batchnorm, trainer, batch_idx)
+        self._norms.before_batch(trainer, batch, freeze_norms)
 
     def _warm_up(self, pl_module: LightningModule) -> None:
         if runtime_of(pl_module) is not None:
@@ -212,20 +206,6 @@ class QuantizationAwareTraining(Callback):
         companions.forget_float_scores(trainer)
         self._started = True
         log.info("Quantizing as %s from step %d.", self.config.name, trainer.global_step)
-
-    def _norms_to_freeze(self, pl_module: LightningModule) -> list[nn.Module]:
-        # Those of a teacher or a critic that stays in float are none of our business.
-        return [
-            module
-            for path, module in scopes.named_scopes(pl_module)
-            if isinstance(module, _BatchNorm)
-            and (self.config.mode == "calibrate" or not is_skipped(self.config.resolve(path, "conv")))
-        ]
-
-    def _thaw_norms(self) -> None:
-        for norm in self._norms_were_training:
-            norm.train()
-        self._norms, self._norms_were_training = None, []
 
     def _note_step(self, *_: Any) -> None:
         self._optimizer_stepped = True
@@ -250,13 +230,20 @@ class QuantizationAwareTraining(Callback):
             return
         if self.config.mode == "qat":
             api.step(pl_module, grad_scale=self._grad_scale)
+        if self._clock.is_over(trainer, batch_idx):
+            self._norms.measure(trainer)
         if companions.logs_this_step(trainer):
-            runtime = api.prepared_runtime(pl_module)
+            runtime = prepared_runtime(pl_module)
             runtime.log_nonfinite()
             if trainer.loggers:
                 pl_module.log_dict(range_statistics(runtime), on_step=True, on_epoch=False, batch_size=1)
 
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.checkpoint_callbacks:
+            self._norms.measure(trainer)
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._norms.measure(trainer)
         self._let_go(pl_module)
         if (runtime := runtime_of(pl_module)) is not None:
             runtime.log_nonfinite()
@@ -266,7 +253,7 @@ class QuantizationAwareTraining(Callback):
 
     def _let_go(self, pl_module: LightningModule) -> None:
         """Hand back everything that a run holds."""
-        self._thaw_norms()
+        self._norms.thaw()
         if self._hold is not None:
             self._hold.release()
         for hook in self._hooks:
@@ -287,6 +274,8 @@ class QuantizationAwareTraining(Callback):
             runtime = self._own_runtime(pl_module)
             if runtime is not None and not runtime.calibrated:
                 api.remove(pl_module)  # It could not be evaluated, and the run prepares it again from real batches.
+        else:
+            self._norms.measure(trainer)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._require_ranges(trainer, pl_module)

@@ -43,7 +43,8 @@ def _encode(runtime: Runtime) -> Tensor:
     if config is not runtime.config or plan is not runtime.plan:
         document = {
             "version": FORMAT_VERSION,
-            "config": runtime.config.to_dict(),
+            # As it will be read back (0 becomes 0.0), so that loading and saving again gives the same bytes.
+            "config": QuantConfig.from_dict(runtime.config.to_dict()).to_dict(),
             "dataflow": [asdict(node) for node in runtime.flow.nodes.values()],
             "plan": asdict(runtime.plan),
         }

@@ -44,9 +44,7 @@ def rehearsing(
         # A step may hold collectives, as FSDP's does, so all ranks must run equally many.
         batches = [batch for batch in batches if batch is not None]
         batches = batches[: min(distributed.from_all_ranks(len(batches)))]
-        if not batches:
-            raise QatError("There is no batch to calibrate on. Is the data empty, or an iterator that is used up?")
-        if trainer.state.fn != TrainerFn.FITTING:
+        if batches and trainer.state.fn != TrainerFn.FITTING:
             forward = _working_step(trainer, batches[0])
         yield batches, forward
 
@@ -56,6 +54,8 @@ def calibrate(trainer: Trainer, config: QuantConfig, data: Iterable[Any] | None,
     module = trainer.lightning_module
     fresh = runtime_of(module) is None
     with rehearsing(trainer, config.schedule.calibration_batches, data, current) as (batches, forward):
+        if not batches:
+            raise QatError("There is no batch to calibrate on. Is the data empty, or an iterator that is used up?")
         if fresh:
             api.prepare(module, config, batches[0], forward=forward)
         try:

@@ -40,6 +40,10 @@ class Clock:
         after = batch_idx + trainer.accumulate_grad_batches
         return self._fraction(trainer, trainer.global_step + 1, after) + _ROUNDING >= 1
 
+    def is_over(self, trainer: Trainer, batch_idx: int) -> bool:
+        """Whether the batch that has just run was the last of the run."""
+        return self._fraction(trainer, trainer.global_step, batch_idx + 1) + _ROUNDING >= 1
+
     def _epochs(self, trainer: Trainer, batch_idx: int) -> float:
         length = trainer.num_training_batches
         if math.isinf(length):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from qat import methods
 from qat.graph import Runtime
 
 
@@ -20,4 +21,5 @@ def range_statistics(runtime: Runtime) -> dict[str, float]:
             values = torch.stack([scales.min(), scales.median(), scales.max()]).tolist()
             names = [f"qat/{part}_scale_{name}" for name in ("min", "median", "max")]
             figures.update(zip(names, values, strict=True))
-    return figures
+    measured = methods.statistics(runtime.model)
+    return figures | {f"qat/{name.removeprefix('qat/')}": value for name, value in measured.items()}
