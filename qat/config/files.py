@@ -71,6 +71,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        if "nesting depth" in problem:  # the parser has a limit too, and looks ahead
+            raise ConfigError(f"{path} {_TOO_DEEP}.") from None
         hint = " Indent with spaces, not tabs." if re.search(r"^ *\t", text, re.MULTILINE) else ""
         if "alias" in problem or re.search(r"[:\-\[,]\s+\*[.,\s]", text):
             hint += " A pattern that starts with * needs quotes."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -12,13 +13,14 @@ from qat.config.files import plain
 from qat.config.methods import Methods
 from qat.config.rules import PART_KEYS, Draft, Rule, covers, read_parts, read_rules
 from qat.config.schema import Attention, Bias, OpSpecs, Schedule, Spec
-from qat.config.target import PRECISION_NAME, Target
+from qat.config.target import Target
 from qat.errors import ConfigError
 
 log = logging.getLogger("qat.config")
 
 _OPTIONS = ("name", "enabled", "mode", "attention", "strict", "include")
 KEYS = (*_OPTIONS, *PART_KEYS, "rules", "schedule", "methods", "target")
+_SYSTEMATIC_NAME = re.compile(r"(a\d+)?(w\d+)?(g\d+)?")
 _FLOAT = OpSpecs(None, None, None, "float")
 
 
@@ -82,10 +84,20 @@ class QuantConfig:
             return replace(resolved, weight=replace(activation, observer=resolved.weight.observer))
         return resolved
 
+    def variants(self) -> list[OpSpecs]:
+        """The specs of an op that no rule selects, then those of an op that each rule alone does."""
+        drafts = [self._draft() for _ in range(len(self.rules) + 1)]
+        for draft, rule in zip(drafts[1:], self.rules, strict=True):
+            draft.apply(rule)
+        return [draft.finish() for draft in drafts] if self.enabled else []
+
     def unmatched(self, module_paths: Iterable[str]) -> list[str]:
         """The patterns of `include` and the rules that name none of these modules, which is most often a typo."""
         paths = list(module_paths)
-        patterns = dict.fromkeys([*self.include, *(pattern for rule in self.rules for pattern in rule.match)])
+        # A preset is written for many models, and its rules need not apply to each.
+        presets = [layer.settings.get("rules") for layer in self._layers if not layer.explicit]
+        own = set(self.rules).difference(*(read_rules(rules, "rules") for rules in presets))
+        patterns = dict.fromkeys([*self.include, *(p for rule in self.rules if rule in own for p in rule.match)])
         return [pattern for pattern in patterns if not any(covers([pattern], path) for path in paths)]
 
     def to_dict(self) -> dict[str, Any]:
@@ -164,18 +176,19 @@ def build(layers: Sequence[Layer], target: Target) -> QuantConfig:
     if target.attention not in (None, attention) and "attention" not in draft.explicit:
         changed.append(f"attention {attention} -> {target.attention}")
         fields["attention"] = target.attention
-    parts = draft.finish()
-    fields["name"] = _true_name(fields.get("name"), parts)
-    config = QuantConfig(**fields, **{**vars(parts), "bias": draft.bias}, target=target)
+    config = QuantConfig(**fields, **{**vars(draft.finish()), "bias": draft.bias}, target=target)
+    if "name" not in fields or _SYSTEMATIC_NAME.fullmatch(config.name.lower()):
+        object.__setattr__(config, "name", _systematic_name(config))
     object.__setattr__(config, "_layers", tuple(layers))
     if changed and config.enabled:
         log.info("The target '%s' adapted %s: %s.", target.name, config.name, "; ".join(changed))
     return config
 
 
-def _true_name(name: str | None, parts: OpSpecs) -> str:
-    """A name of the form aNwM follows overridden bits, so that no table shows 4-bit results as a8w8."""
-    if name and not PRECISION_NAME.fullmatch(name.lower()):
-        return name
-    activation = parts.input_activation or parts.output_activation
-    return (f"a{activation.bits}" if activation else "") + (f"w{parts.weight.bits}" if parts.weight else "") or "float"
+def _systematic_name(config: QuantConfig) -> str:
+    """A name such as a8w4g32 follows overrides, so that no table shows 4-bit results as a8w8."""
+    variants = config.variants()
+    activation = next((spec for v in variants if (spec := v.input_activation or v.output_activation)), None)
+    weight = next((v.weight for v in variants if v.weight), None)
+    parts = {"a": activation and activation.bits, "w": weight and weight.bits, "g": weight and weight.group_size}
+    return "".join(f"{letter}{number}" for letter, number in parts.items() if number) or "float"
