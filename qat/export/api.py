@@ -1,0 +1,189 @@
+"""`qat.export`: checks the request, and hands it to a format."""
+
+from __future__ import annotations
+
+import copy
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat import torch_private
+from qat.api import prepared_runtime
+from qat.config import QuantConfig
+from qat.errors import QatError, QatWarning
+from qat.export import formats, verification
+from qat.export.job import Job, Runner
+from qat.export.signature import FlatModel
+from qat.export.tracing import DynamicAxes, quiet
+from qat.export.verification import Verification
+from qat.graph import scopes
+from qat.graph.recording import untouched
+from qat.graph.runtime import Runtime, unwrapped
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What `export` wrote."""
+
+    path: Path
+    format: str
+    size: int  # in bytes, with the companions
+    companions: tuple[Path, ...] = ()  # such as the float model of an .encodings file
+    undelegated: tuple[str, ...] = ()  # the ops of a .pte file that its delegate did not take
+    verification: Verification | None = None
+
+    def __str__(self) -> str:
+        lines = [f"Wrote {', '.join(map(str, (self.path, *self.companions)))} ({self.size:,} bytes)."]
+        lines += [f"Not delegated: {', '.join(self.undelegated)}."] if self.undelegated else []
+        return "\n".join([*lines, *([str(self.verification)] if self.verification else [])])
+
+
+def export(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    example_inputs: Any = None,
+    *,
+    format: str | None = None,
+    verify: bool | Iterable[Any] = False,
+    dynamic_axes: DynamicAxes | None = None,
+    accelerator: str | None = None,
+) -> Exported:
+    """Write a prepared model, or one of its submodules, for a runtime. The model is not changed.
+
+    Args:
+        path: Its suffix picks the format: `.onnx`, `.pt2`, `.pte` or `.encodings`.
+        example_inputs: A tensor, a tuple of positional arguments, or a mapping of keyword arguments.
+        format: Overrides the suffix. `compressed-tensors` writes a folder, and needs no example inputs.
+        verify: Batches, each like `example_inputs`, on which to compare the file in its real runtime with the model.
+            True takes the example inputs.
+        dynamic_axes: The axes of each input that may vary, as in `{"input_ids": [0, 1]}`. By default, axis 0 of every
+            input for ONNX, and none for the other formats.
+        accelerator: For a `.pte` file of the target `arm`: the NPU, by default `ethos-u85-256`.
+    """
+    path = Path(path).expanduser()
+    chosen = formats.by_suffix(path) if format is None else formats.by_name(format)
+    model = unwrapped(model)
+    runtime = _runtime_over(model)
+    check_format(runtime.config, chosen.name)
+    writer = chosen.open()
+    if verify is not False and not hasattr(writer, "load"):
+        raise QatError(
+            f"No runtime runs the {chosen.name} format here, so it cannot be verified. Verify an .onnx file."
+        )
+    if isinstance(verify, Tensor | Mapping):
+        raise QatError("verify takes True or an iterable of batches, not one batch. Pass [batch].")
+    if accelerator is not None and (chosen.name, runtime.config.target.delegate) != ("pte", "arm"):
+        raise QatError("accelerator applies only to a .pte file of the target 'arm'.")
+    if runtime.config.enabled and not runtime.enabled:
+        raise QatError("The model is still in its float warm-up. Export it after quantized training has started.")
+    if not chosen.traced:
+        writer.write(model, path)
+        return Exported(path, chosen.name, sum(file.stat().st_size for file in path.rglob("*") if file.is_file()))
+    if example_inputs is None:
+        raise QatError(f"The {chosen.name} format needs example_inputs, as in qat.export(model, path, (x,)).")
+    if path.is_dir():
+        raise QatError(f"{path} is a folder. Give the path of a file.")
+    if dynamic_axes and chosen.name == "pte":
+        raise QatError("A .pte file has the shapes of its example inputs, so it takes no dynamic_axes.")
+
+    with torch.inference_mode(False), torch.random.fork_rng([]), quiet():
+        model = _as_deployed(model, runtime)
+        runtime, flat = _runtime_over(model), FlatModel(model, example_inputs)
+        batches = [flat.example] if verify is True else map(flat.flatten, verify or ())
+        axes = _dynamic_axes(flat, dynamic_axes, chosen.dynamic_batch)
+        written = writer.write(Job(runtime, flat, path, axes, accelerator))
+        if written.undelegated:
+            message = f"These ops of {path.name} were not delegated, and run on the CPU: "
+            warnings.warn(f"{message}{', '.join(written.undelegated)}.", QatWarning, stacklevel=2)
+        result = None
+        if verify is not False:
+            runner = written.runner() if written.runner else writer.load(path)
+            layers = partial(writer.layer_values, path) if hasattr(writer, "layer_values") else None
+            result = verification.verify(runtime, flat, runner, batches, layers)
+    size = sum(file.stat().st_size for file in (path, *written.companions))
+    return Exported(path, chosen.name, size, written.companions, written.undelegated, result)
+
+
+def check_format(config: QuantConfig, format: str) -> None:
+    """Raise if a model of this config could not be written in this format. Call it before a long run."""
+    writer = formats.by_name(format).open()
+    if hasattr(writer, "check"):
+        writer.check(config)
+
+
+def load_runner(path: str | os.PathLike[str], format: str | None = None) -> Runner:
+    """Open a file in its real runtime. The result takes the input tensors by position, and returns a list."""
+    chosen = formats.by_suffix(path) if format is None else formats.by_name(format)
+    reader = chosen.open()
+    if not hasattr(reader, "load"):
+        raise QatError(f"No runtime runs the {chosen.name} format here.")
+    if not Path(path).is_file():
+        raise QatError(f"There is no file {path}.")
+    with quiet():
+        return reader.load(Path(path))
+
+
+def _runtime_over(model: nn.Module) -> Runtime:
+    """The runtime of a prepared model, also for a part of it or a wrapper around it."""
+    found = (scopes.scope_of(module) for module in model.modules())
+    owners = {scope.owner for scope in found if scope is not None and isinstance(scope.owner, Runtime)}
+    if len(owners) > 1:
+        raise QatError("This model holds parts that were prepared separately. Export each part by itself.")
+    runtime = owners.pop() if owners else prepared_runtime(model)
+    if not torch_private.has_forward(model):
+        children = ", ".join(name for name, _ in model.named_children())
+        raise QatError(f"{type(model).__name__} has no forward. Export the submodule that does the work: {children}.")
+    return runtime
+
+
+def _as_deployed(model: nn.Module, runtime: Runtime) -> nn.Module:
+    """The model in float32 on the CPU: itself if it already is, and otherwise a copy."""
+    tensors = list(chain(model.parameters(), model.buffers()))
+    if any(map(torch_private.is_sharded, tensors)):
+        raise QatError("The model is sharded. Save a checkpoint, qat.load it into a plain model, and export that.")
+    if all(t.device.type == "cpu" and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors):
+        return model
+    whole, part = copy.deepcopy((runtime.model, model))
+    whole.cpu().float()
+    return part.cpu().float()
+
+
+def _dynamic_axes(flat: FlatModel, asked: DynamicAxes | None, dynamic_batch: bool) -> DynamicAxes:
+    """Check the axes. Tracing takes a size of one for a constant, so the example is doubled along such an axis."""
+    inputs = dict(zip(flat.input_names, flat.example, strict=True))
+    if asked is None:
+        batch = flat.example[0].shape[:1]
+        asked = {name: [0] for name, tensor in inputs.items() if dynamic_batch and batch and tensor.shape[:1] == batch}
+    axes = {}
+    for name, wanted in asked.items():
+        if name not in inputs:
+            raise QatError(f"dynamic_axes names '{name}', but the inputs are: {', '.join(inputs)}.")
+        rank = inputs[name].ndim
+        if isinstance(wanted, int) or not all(isinstance(axis, int) and -rank <= axis < rank for axis in wanted):
+            raise QatError(f"dynamic_axes['{name}'] must be a list of axes below {rank}, not {wanted!r}.")
+        axes[name] = [axis % rank for axis in wanted]
+        for axis in (axis for axis in axes[name] if inputs[name].shape[axis] == 1):
+            inputs[name] = inputs[name].repeat_interleave(2, axis)
+    doubled = list(inputs.values())
+    if any(new is not old for new, old in zip(doubled, flat.example, strict=True)) and _runs(flat, doubled):
+        flat.example = doubled
+    return axes
+
+
+def _runs(flat: FlatModel, inputs: list[Tensor]) -> bool:
+    try:
+        with untouched(flat, training=False):
+            flat(*(tensor.clone() for tensor in inputs))
+    except QatError:
+        raise
+    except (RuntimeError, ValueError, AssertionError):
+        return False  # the axis stays fixed, which the format then warns of
+    return True

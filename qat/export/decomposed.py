@@ -1,0 +1,171 @@
+"""`.pt2`: an ExportedProgram with `quantized_decomposed` ops, in the form that ExecuTorch's backends take."""
+
+from __future__ import annotations
+
+import operator
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+
+from qat.export.capture import Grid, Stored
+from qat.export.job import Job, Runner, Written
+from qat.export.tracing import Emitter, dynamic_shapes, trace
+from qat.files import atomic_path
+from qat.torch_private import quantized_decomposed, tree_leaves, unsafe_view
+
+aten = torch.ops.aten
+ops = quantized_decomposed()
+QUANTIZE, DEQUANTIZE = ops.quantize_per_tensor.default, ops.dequantize_per_tensor.default
+
+# They select or rearrange values, so their result lies on the grid of their first operand.
+_VIEWS = {
+    *(aten.view, aten.reshape, unsafe_view, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze),
+    *(aten.permute, aten.transpose, aten.t, aten.expand, aten.clone, aten.contiguous, aten.repeat, aten.flip),
+    *(aten.slice, aten.select, aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle),
+}
+_SPLITS = {aten.split, aten.split_with_sizes, aten.chunk, aten.unbind}
+
+
+def _dtype(qmin: int, qmax: int) -> torch.dtype:
+    candidates = (torch.int8, torch.uint8, torch.int16, torch.int32)
+    return next(dtype for dtype in candidates if torch.iinfo(dtype).min <= qmin and qmax <= torch.iinfo(dtype).max)
+
+
+class _Decomposed(Emitter):
+    def __init__(self, delegate: str | None) -> None:
+        self.delegate = delegate
+        self.buffers: dict[Stored, tuple[str, Stored, tuple[float, int] | None]] = {}
+
+    def start(self, stored: list[Stored], constants: nn.Module) -> None:
+        self.constants = constants
+        for original in stored:
+            item, name = original.unshifted(), re.sub(r"\W", "_", original.name)
+            while hasattr(constants, name):
+                name += "_"
+            if item.is_int32 and self.delegate == "xnnpack":
+                # XNNPACK delegates only layers with a float bias, and finds these codes again by dividing.
+                assert item.codes is not None
+                item = Stored(item.name, (item.codes.double() * item.scale.double()).float())
+            tensors = {name: item.value if item.codes is None else item.codes.to(_dtype(item.qmin, item.qmax))}
+            if item.axis is not None:
+                tensors.update({f"{name}_scale": item.scale, f"{name}_zero_point": item.zero_point.long()})
+            for key, tensor in tensors.items():
+                constants.register_buffer(key, tensor.clone())
+            scalars = (float(item.scale), int(item.zero_point)) if item.axis is None else None
+            self.buffers[original] = name, item, scalars
+
+    def activation(self, x: Tensor, grid: Grid, label: str | None) -> Tensor:
+        parameters = (grid.scale, grid.zero_point, grid.qmin, grid.qmax, _dtype(grid.qmin, grid.qmax))
+        return DEQUANTIZE(QUANTIZE(x, *parameters), *parameters)
+
+    def constant(self, stored: Stored) -> Tensor:
+        name, item, scalars = self.buffers[stored]
+        codes = getattr(self.constants, name)
+        if item.codes is None:
+            return codes
+        limits = (item.qmin, item.qmax, codes.dtype)
+        if scalars is not None:
+            return DEQUANTIZE(codes, *scalars, *limits)
+        scale, zero_point = getattr(self.constants, f"{name}_scale"), getattr(self.constants, f"{name}_zero_point")
+        if item.group is None:
+            return ops.dequantize_per_channel(codes, scale, zero_point, item.axis, *limits)
+        if (codes.ndim, item.axis) == (2, 1):
+            return ops.dequantize_per_channel_group(codes, scale, zero_point, *limits, item.group, torch.float32)
+        # That op takes only matrices whose groups lie along their rows.
+        codes, scale, zero_point = (tensor.movedim(item.axis, -1) for tensor in (codes, scale, zero_point))
+        rows = [tensor.flatten(0, -2) for tensor in (codes, scale, zero_point)]
+        values = ops.dequantize_per_channel_group(*rows, *limits, item.group, torch.float32)
+        return values.reshape(codes.shape).movedim(-1, item.axis)
+
+    def needs_grid_before_clip(self, grid: Grid) -> bool:
+        return self.delegate == "arm"
+
+
+def _packet(node: fx.Node) -> object:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _carry_over_views(graph: fx.Graph) -> None:
+    """Repeat an activation's Q and DQ after each view: backends delegate only ops that have both around them."""
+    for node in graph.nodes:
+        view = node.args[0] if node.target is operator.getitem else node
+        if _packet(view) not in (_VIEWS if view is node else _SPLITS) or not node.users:
+            continue
+        source = view.args[0]
+        if source.target is DEQUANTIZE and source.args[0].target is QUANTIZE:
+            users = list(node.users)
+            with graph.inserting_before(node.next):
+                codes = graph.call_function(QUANTIZE, (node, *source.args[1:]))
+                values = graph.call_function(DEQUANTIZE, (codes, *source.args[1:]))
+            for user in users:
+                user.replace_input_with(node, values)
+    for node in graph.find_nodes(op="call_function", target=QUANTIZE):
+        source = node.args[0]
+        if source.target is DEQUANTIZE and source.args[1:] == node.args[1:]:
+            node.replace_all_uses_with(source.args[0])
+
+
+def _is_check(node: fx.Node) -> bool:
+    return node.op == "call_module" or "_assert_tensor_metadata" in str(node.target)
+
+
+def _mark_for_arm(graph: fx.Graph) -> None:
+    """Arm's partitioner takes only nodes that carry its quantizer's mark, and says nothing about the rest."""
+    for node in graph.nodes:
+        if node.op == "call_function":
+            floats = [source for source in node.all_input_nodes if _is_float(source)]
+            is_bare = any(source.op == "placeholder" for source in floats) and node.target is not QUANTIZE
+            if not is_bare or "dequantize" in str(node.target):
+                node.meta["custom"] = {"_arm_annotation_info": {"quantized": True}}
+
+
+def _is_float(node: fx.Node) -> bool:
+    return any(isinstance(value, Tensor) and value.is_floating_point() for value in tree_leaves(node.meta.get("val")))
+
+
+def program_of(job: Job) -> ExportedProgram:
+    delegate, flat = job.runtime.config.target.delegate, job.flat
+    traced = trace(job.runtime, flat, _Decomposed(delegate), job.dynamic_axes).module()
+    graph = traced.graph
+    _carry_over_views(graph)
+    for node in [node for node in graph.nodes if _is_check(node)]:
+        graph.erase_node(node)
+    graph.eliminate_dead_code()
+    for node in graph.nodes:
+        node.meta.pop("nn_module_stack", None)
+    # A new module takes only the tensors that its graph reads, which leaves the float weights behind.
+    module = fx.GraphModule(traced, graph)
+    shapes = dynamic_shapes(flat, job.dynamic_axes)
+    program = torch.export.export(module, tuple(flat.example), dynamic_shapes=shapes and shapes[0], strict=False)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+        node.meta.pop("from_node", None)
+    if delegate == "arm":
+        _mark_for_arm(program.graph)
+    return program
+
+
+def write(job: Job) -> Written:
+    program = program_of(job)
+    # The file keeps an example, which may be somebody's private data.
+    program.example_inputs = (tuple(torch.zeros_like(tensor) for tensor in job.flat.example), {})
+    with atomic_path(job.path) as scratch, scratch.open("wb") as file:
+        torch.export.save(program, file)
+    return Written()
+
+
+def input_shapes(program: ExportedProgram) -> list[list[int | None]]:
+    names = program.graph_signature.user_inputs
+    values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    return [[size if isinstance(size, int) else None for size in value.shape] for value in values]
+
+
+def load(path: Path) -> Runner:
+    with path.open("rb") as file:
+        program = torch.export.load(file)
+    module = program.module()
+    run = torch.no_grad()(lambda tensors: tree_leaves(module(*tensors)))
+    return Runner(f"PyTorch {torch.__version__}", run, input_shapes(program))

@@ -1,0 +1,76 @@
+"""`.encodings`: the ranges in AIMET's 2.0.0 layout, beside the float ONNX model whose tensors they name."""
+
+from __future__ import annotations
+
+import json
+from importlib import metadata
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qat.config import QuantConfig
+from qat.errors import QatError
+from qat.export.formats import all_specs
+from qat.export.job import Job, Written
+from qat.export.onnx_graph import initializer, marked_model, replace_node, save, tidy
+from qat.files import atomic_path
+
+
+def check(config: QuantConfig) -> None:
+    for part, spec in all_specs(config):
+        if part != "weight" and (spec.dynamic or spec.zero_point_shift):
+            raise QatError(f"An .encodings file has no entry for a dynamic or shifted {part}. Export .onnx or .pt2.")
+
+
+def _entry(name: str | None, scale: Tensor, zero_point: Tensor, qmin: int, qmax: int, **layout: Any) -> dict[str, Any]:
+    bits = max(qmax, ~qmin).bit_length() + 1 if qmin < 0 else qmax.bit_length()
+    entry = {"name": name, "output_dtype": f"{'int' if qmin < 0 else 'uint'}{bits}", "y_scale": scale.tolist()}
+    if zero_point.any():
+        entry["y_zero_point"] = zero_point.tolist()
+    return {**entry, **{key: value for key, value in layout.items() if value is not None}}
+
+
+def write(job: Job) -> Written:
+    marked = marked_model(job, fusing=False)
+    graph, entries = marked.model.graph, []
+    for stored, nodes in marked.stored().items():
+        value = initializer(graph, stored.name, stored.value)
+        for node in nodes:
+            replace_node(node, value)
+        if stored.codes is not None:
+            zero_point = stored.zero_point - stored.shift if stored.shift else stored.zero_point
+            layout = {"axis": stored.axis, "block_size": stored.group}
+            entries.append(_entry(value.name, stored.scale, zero_point, stored.qmin, stored.qmax, **layout))
+    encoded: set[ir.Value] = set()
+    for node, grid, label in marked.activations():
+        value, result = node.inputs[0], node.outputs[0]  # type: ignore[assignment]
+        # An entry holds for all readers of a tensor. Where they differ, the quantized one needs a tensor of its own.
+        if value in encoded or len(value.uses()) > 1 or value.is_graph_output() or result.is_graph_output():
+            node.domain, node.op_type, value = "", "Identity", result
+            node.attributes.clear()
+        else:
+            replace_node(node, value)
+        if label is not None and value.producer() is not None and not value.is_graph_output():
+            value.name = label
+        encoded.add(value)
+        entries.append(
+            _entry(value.name, torch.tensor(grid.scale), torch.tensor(grid.zero_point), grid.qmin, grid.qmax)
+        )
+    tidy(marked.model)
+
+    # Not STEM.onnx, which would overwrite the quantized file of the same model.
+    float_path = job.path.with_suffix(".float.onnx")
+    producer = {"package": "lightning-qat", "version": _version()}
+    with atomic_path(job.path) as scratch:
+        scratch.write_text(json.dumps({"producer": producer, "version": "2.0.0", "encodings": entries}, indent=1))
+        data = save(marked.model, float_path)
+    return Written(companions=(float_path, *data))
+
+
+def _version() -> str:
+    try:
+        return metadata.version("lightning-qat")
+    except metadata.PackageNotFoundError:  # run from a checkout that is not installed
+        return "unknown"

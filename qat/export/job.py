@@ -1,0 +1,70 @@
+"""What a format's writer is given, and what it hands back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qat.errors import QatError
+from qat.export.signature import FlatModel
+from qat.export.tracing import DynamicAxes
+from qat.graph.runtime import Runtime
+
+Shape = Sequence[int | None]  # None where any size will do
+
+
+@dataclass(frozen=True)
+class Job:
+    runtime: Runtime
+    flat: FlatModel
+    path: Path
+    dynamic_axes: DynamicAxes
+    accelerator: str | None
+
+
+class Runner:
+    """A file in its real runtime: tensors by position in, a list of tensors out."""
+
+    def __init__(self, name: str, run: Callable[[list[Tensor]], Sequence[Tensor]], shapes: Sequence[Shape]) -> None:
+        self.name = name
+        self.shapes = shapes
+        self._run = run
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        tensors = [tensor.detach().cpu().contiguous() for tensor in inputs]
+        tensors = [tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors]
+        given = [tuple(tensor.shape) for tensor in tensors]
+        if self._fits(given):
+            return list(self._run(tensors))
+        batch = self.shapes[0][0] if self.shapes and self.shapes[0] else None
+        count = given[0][0] if given and given[0] else 0
+        if not (batch and count and self._fits([(batch, *shape[1:]) for shape in given])):
+            expected = [tuple("any" if size is None else size for size in shape) for shape in self.shapes]
+            raise QatError(
+                f"The file takes inputs of the shapes {expected}, not {given}. See dynamic_axes of qat.export."
+            )
+        # The file has a fixed batch size: run in pieces, and fill up the last one.
+        rows = torch.arange(count + -count % batch).clamp(max=count - 1).split(batch)
+        pieces = [self._run([tensor[index] for tensor in tensors]) for index in rows]
+        if any(output.shape[:1] != (batch,) for output in pieces[0]):
+            raise QatError(
+                f"The file takes batches of {batch}, not {count}, and not all its outputs have a batch axis."
+            )
+        return [torch.cat(parts)[:count] for parts in zip(*pieces, strict=True)]
+
+    def _fits(self, given: Sequence[Sequence[int]]) -> bool:
+        return len(given) == len(self.shapes) and all(
+            len(shape) == len(sizes) and all(want in (None, size) for want, size in zip(shape, sizes, strict=True))
+            for shape, sizes in zip(self.shapes, given, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Written:
+    companions: tuple[Path, ...] = ()  # further files that belong to the export
+    undelegated: tuple[str, ...] = ()
+    runner: Callable[[], Runner] | None = None  # where the file itself cannot run on this machine

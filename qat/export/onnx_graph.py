@@ -1,0 +1,158 @@
+"""A float ONNX graph with a marker for each quantizer and stored tensor, from which both ONNX formats are made."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common as passes
+from torch import Tensor, nn
+
+from qat.errors import QatError, QatWarning
+from qat.export.capture import Grid, Stored
+from qat.export.job import Job
+from qat.export.tracing import Emitter, first_line, trace
+from qat.files import atomic_path
+
+OPSET = 21  # the first with int4, int16 and blocked scales
+DOMAIN = "qat"
+_PROTOBUF_LIMIT = 2**31 - 2**26  # with room for the graph itself
+
+
+class _Markers(Emitter):
+    """Opaque nodes, which ONNX's optimizer can neither fold into float constants nor merge."""
+
+    def __init__(self, fusing: bool) -> None:
+        self.fusing = fusing
+        self.activations: list[tuple[Grid, str | None]] = []
+        self.stored: dict[Stored, int] = {}
+
+    def start(self, stored: list[Stored], constants: nn.Module) -> None:
+        self.stored = {item: index for index, item in enumerate(stored)}
+
+    def activation(self, x: Tensor, grid: Grid, label: str | None) -> Tensor:
+        self.activations.append((grid, label))
+        attributes = {"index": len(self.activations) - 1}
+        return torch.onnx.ops.symbolic(f"{DOMAIN}::Grid", (x,), attributes, dtype=x.dtype, shape=x.shape, version=1)
+
+    def constant(self, stored: Stored) -> Tensor:
+        attributes, shape = {"index": self.stored[stored]}, stored.value.shape
+        return torch.onnx.ops.symbolic(f"{DOMAIN}::Stored", (), attributes, dtype=torch.float32, shape=shape, version=1)
+
+    def needs_grid_before_clip(self, grid: Grid) -> bool:
+        return self.fusing and grid.qmax - grid.qmin == 255
+
+
+@dataclass
+class MarkedModel:
+    model: ir.Model
+    _markers: _Markers
+
+    def _nodes(self, op_type: str) -> list[tuple[ir.Node, int]]:
+        nodes = [node for node in self.model.graph if (node.domain, node.op_type) == (DOMAIN, op_type)]
+        return [(node, node.attributes["index"].as_int()) for node in nodes]
+
+    def activations(self) -> Iterator[tuple[ir.Node, Grid, str | None]]:
+        for node, index in self._nodes("Grid"):
+            yield node, *self._markers.activations[index]
+
+    def stored(self) -> dict[Stored, list[ir.Node]]:
+        items = list(self._markers.stored)
+        found: dict[Stored, list[ir.Node]] = {}
+        for node, index in self._nodes("Stored"):
+            found.setdefault(items[index], []).append(node)
+        return found
+
+
+def marked_model(job: Job, *, fusing: bool) -> MarkedModel:
+    markers, flat = _Markers(fusing), job.flat
+    program = trace(job.runtime, flat, markers, job.dynamic_axes)
+    try:
+        exported = torch.onnx.export(program, opset_version=OPSET, dynamo=True, optimize=True, verbose=False)
+    except torch.onnx.OnnxExporterError as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise QatError(f"ONNX cannot express this model: {first_line(cause)} Try the .pt2 format.") from error
+    assert exported is not None
+    graph = exported.model.graph
+    _canonical_names(graph, flat.input_names, flat.output_names)
+    for value in graph.inputs:
+        fixed = [
+            axis for axis in job.dynamic_axes.get(value.name or "", ()) if value.shape and value.shape.is_static(axis)
+        ]
+        if fixed:
+            message = f"The model fixes axis {fixed[0]} of its input '{value.name}', so the file does too."
+            warnings.warn(message, QatWarning, stacklevel=2)
+    return MarkedModel(exported.model, markers)
+
+
+def _canonical_names(graph: ir.Graph, inputs: list[str], outputs: list[str]) -> None:
+    """Name by position, and drop stack traces: they tell of the exporting machine, and make equal models differ."""
+    symbols: dict[str, str] = {}
+    for value, name in zip(graph.inputs, inputs, strict=True):
+        value.name = name
+        for axis, size in enumerate(value.shape or ()):
+            if not isinstance(size, int):
+                symbols.setdefault(str(size), f"{name}_{axis}" if symbols or axis else "batch")
+    for number, value in enumerate(list(graph.initializers.values())):
+        name = value.name or ""
+        value.name = name.removeprefix("model.") if name.startswith("model.") else f"constant_{number}"
+    for number, node in enumerate(graph):
+        node.name = f"{node.op_type}_{number}"
+        node.metadata_props.clear()
+        for place, value in enumerate(node.outputs):
+            value.name = f"{node.name}:{place}"
+    for value, name in zip(graph.outputs[-len(outputs) :], outputs, strict=True):
+        if value.producer() is not None:
+            value.name = name
+    graph.metadata_props.clear()
+    for value in [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]:
+        value.metadata_props.clear()
+        if value.shape is not None:
+            # Sizes computed from the inputs' are left unnamed.
+            value.shape = ir.Shape([size if isinstance(size, int) else symbols.get(str(size)) for size in value.shape])
+
+
+def initializer(graph: ir.Graph, name: str, tensor: Tensor, dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
+    while name in graph.initializers:
+        name += "_"
+    data = ir.Tensor(tensor.detach().numpy().astype(dtype.numpy()), dtype, name=name)
+    value = ir.Value(name=name, const_value=data, type=ir.TensorType(dtype), shape=data.shape)
+    graph.register_initializer(value)
+    return value
+
+
+def replace_node(node: ir.Node, value: ir.Value) -> None:
+    """Let `value` stand for the node's result, under the result's name if that is an output of the graph."""
+    graph, old = node.graph, node.outputs[0]
+    assert graph is not None
+    if old.is_graph_output():
+        if value.producer() is None or value.is_graph_output():
+            node.prepend(copy := ir.node("Identity", [value], name=f"{node.name}/identity"))
+            value = copy.outputs[0]
+        value.name, value.type, value.shape = old.name, old.type, old.shape
+    old.replace_all_uses_with(value, replace_graph_outputs=True)
+    graph.remove(node, safe=True)
+
+
+def tidy(model: ir.Model) -> None:
+    model.opset_imports.pop(DOMAIN, None)
+    model.producer_name, model.producer_version = "lightning-qat", None
+    passes.RemoveUnusedNodesPass()(model)
+
+
+def save(model: ir.Model, path: Path) -> tuple[Path, ...]:
+    """Write the model, and return the file that its tensors went to if they are too large for one."""
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
+    data = f"{path.name}.data" if size > _PROTOBUF_LIMIT else None
+    with atomic_path(path) as scratch:
+        ir.save(model, scratch, format="protobuf", external_data=data)
+        if data is not None:
+            os.replace(scratch.with_name(data), path.with_name(data))
+    return () if data is None else (path.with_name(data),)

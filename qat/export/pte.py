@@ -1,0 +1,152 @@
+"""`.pte`: lowered by ExecuTorch for XNNPACK, or for Arm's Ethos-U through TOSA and Vela."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import operator
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+
+from qat.config import QuantConfig
+from qat.errors import QatError
+from qat.export import decomposed
+from qat.export.formats import require
+from qat.export.job import Job, Runner, Written
+from qat.export.tracing import first_line
+from qat.files import atomic_path
+from qat.torch_private import tree_leaves
+
+# The U55 and U65 work too, but have no 4-bit weights.
+DEFAULT_ACCELERATOR = "ethos-u85-256"
+
+
+def check(config: QuantConfig) -> None:
+    if config.target.delegate is None:
+        raise QatError(
+            f"A .pte file is lowered for a delegate, and the target '{config.target.name}' names none. Train with "
+            "target=xnnpack or target=arm, or export .pt2 and lower that with your vendor's tools."
+        )
+    if config.target.delegate == "arm":
+        require(("ethosu", "tosa_serializer", "tosa_reference_model"), "arm", "Lowering for Arm")
+
+
+def _xnnpack() -> Any:
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    return XnnpackPartitioner()
+
+
+def _ethos_u(accelerator: str) -> Any:
+    from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+
+    return EthosUPartitioner(EthosUCompileSpec(accelerator))
+
+
+def _lower(program: ExportedProgram, partitioner: Any) -> Any:
+    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+
+    # The check knows only core ATen ops, and would refuse the Q and DQ ops.
+    config = EdgeCompileConfig(_check_ir_validity=False)
+    return to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config)
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    """Keep a compiler's printed statistics off the console, but show their end if it fails."""
+    printed = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(printed):
+            yield
+    except QatError:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        output = "".join(f"\n{line}" for line in printed.getvalue().strip().splitlines()[-5:])
+        raise QatError(f"ExecuTorch cannot lower this model for {what}: {first_line(cause)}{output}") from error
+
+
+def _is_delegate(node: fx.Node) -> bool:
+    return getattr(node.target, "__name__", "") == "executorch_call_delegate"
+
+
+def _undelegated(graph: fx.Graph) -> tuple[str, ...]:
+    """The ops that are left to the CPU's portable kernels, but for the conversions at a delegate's edges."""
+    calls = [node for node in graph.nodes if node.op == "call_function" and node.target is not operator.getitem]
+    names = Counter(node.target.__name__.removesuffix(".default") for node in calls if not _is_delegate(node))
+    return tuple(f"{name} ({count}×)" for name, count in names.items() if not name.startswith("quantized_decomposed"))
+
+
+def write(job: Job) -> Written:
+    import executorch.kernels.quantized  # noqa: F401  (the Q and DQ ops that stay outside a delegate)
+
+    for_arm = job.runtime.config.target.delegate == "arm"
+    what = (job.accelerator or DEFAULT_ACCELERATOR) if for_arm else "XNNPACK"
+    program = decomposed.program_of(job)
+    with _explained(what):
+        partitioner = _ethos_u(what) if for_arm else _xnnpack()
+        lowered = _lower(program, partitioner)
+        graph = lowered.exported_program().graph
+        undelegated = _undelegated(graph)
+        if not any(map(_is_delegate, graph.nodes)):
+            raise QatError(f"Nothing was delegated to {what}, so no file was written. Left: {', '.join(undelegated)}.")
+        data = lowered.to_executorch().buffer
+    with atomic_path(job.path) as scratch:
+        scratch.write_bytes(data)
+    runner = partial(_tosa_runner, job, partitioner.tosa_spec) if for_arm else None
+    return Written(undelegated=undelegated, runner=runner)
+
+
+def load(path: Path) -> Runner:
+    import executorch.kernels.quantized  # noqa: F401
+    from executorch.runtime import Runtime
+
+    data = path.read_bytes()
+    if b"EthosUBackend" in data:
+        raise QatError(f"{path} holds code for an Ethos-U NPU. qat.export(verify=...) runs its TOSA graph on a CPU.")
+    program = Runtime.get().load_program(data)
+    method, meta = program.load_method("forward"), program.metadata("forward")
+    shapes = [meta.input_tensor_meta(index).sizes() for index in range(meta.num_inputs())]
+    return Runner("ExecuTorch", lambda tensors: [output.clone() for output in method.execute(tensors)], shapes)
+
+
+class _TosaInterpreter(fx.Interpreter):
+    """Runs each delegate in the TOSA reference model, and what is left in PyTorch."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        import tosa_reference_model as reference
+
+        if not _is_delegate(node):
+            return super().run_node(node)
+        (delegate, *inputs), _ = self.fetch_args_kwargs_from_env(node)
+        outputs, status = reference.run(delegate.processed_bytes, [x.contiguous().numpy() for x in inputs])
+        if status != reference.GraphStatus.TOSA_VALID:
+            raise QatError(f"The TOSA reference model rejects the lowered graph: {status}.")
+        expected = tree_leaves(node.meta["val"])
+        return [torch.from_numpy(output).reshape(like.shape) for output, like in zip(outputs, expected, strict=True)]
+
+
+def _tosa_runner(job: Job, tosa_spec: Any) -> Runner:
+    """Vela's command stream needs an NPU, so this runs what Vela is given: the same program, lowered to TOSA."""
+    from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
+    from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+
+    program = decomposed.program_of(job)
+    shapes = decomposed.input_shapes(program)
+    with _explained("TOSA"):
+        module = _lower(program, TOSAPartitioner(TosaCompileSpec(tosa_spec))).exported_program().module()
+
+    @torch.no_grad()
+    def run(tensors: list[Tensor]) -> list[Tensor]:
+        return tree_leaves(_TosaInterpreter(module).run(*tensors))
+
+    return Runner("the TOSA reference model", run, shapes)

@@ -1,0 +1,213 @@
+"""Traces a prepared model as deployed: BatchNorm gone, and each format's own ops for quantizers and weights."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim, ExportedProgram
+
+from qat.errors import QatError
+from qat.export.capture import Capture, Captured, Grid, Stored, channels_first, is_folded, is_fused_clip
+from qat.export.signature import FlatModel
+from qat.graph import ops
+from qat.graph.executor import Evaluation
+from qat.graph.injection import executing
+from qat.graph.ranges import Quantizer
+from qat.graph.recording import untouched
+from qat.graph.runtime import Runtime
+from qat.graph.scopes import Scope
+from qat.graph.sites import Site
+from qat.graph.weights import WeightQuantizer
+from qat.observers.mapping import spec_qparams
+
+aten = torch.ops.aten
+DynamicAxes = Mapping[str, Sequence[int]]
+
+
+class Emitter:
+    """How one format writes quantizers and stored tensors into a traced graph."""
+
+    def start(self, stored: list[Stored], constants: nn.Module) -> None:
+        """Called before tracing, with all that `constant` will be given. `constants` may take buffers."""
+
+    def activation(self, x: Tensor, grid: Grid, label: str | None) -> Tensor:
+        """`label` names a quantizer's call. It is None where `x` is put on a grid only so that an op can fuse."""
+        raise NotImplementedError
+
+    def constant(self, stored: Stored) -> Tensor:
+        raise NotImplementedError
+
+    def needs_grid_before_clip(self, grid: Grid) -> bool:
+        """Whether a layer would lose its integer kernel to a clip that its grid does not absorb."""
+        return False
+
+
+class Labels:
+    """Names each call of a quantizer, alike in tracing and in verification."""
+
+    def __init__(self) -> None:
+        self._calls: Counter[str] = Counter()
+
+    def next(self, quantizer: Quantizer) -> str:
+        self._calls[quantizer.name] += 1
+        count = self._calls[quantizer.name]
+        return quantizer.name if count == 1 else f"{quantizer.name}@{count}"
+
+
+def _rounded(x: Tensor, scale: Tensor | float, zero_point: Tensor | int, quantizer: Quantizer) -> Tensor:
+    """The quantizer's arithmetic in plain float ops, for grids that no format has a node for."""
+    spec = quantizer.spec
+    steps = x / scale - spec.zero_point_shift if spec.zero_point_shift else x / scale
+    steps = (steps.round() + zero_point).clamp(spec.qmin, spec.qmax) - zero_point
+    return (steps + spec.zero_point_shift if spec.zero_point_shift else steps) * scale
+
+
+class _Tracing(Evaluation):
+    def __init__(self, runtime: Runtime, captured: Captured, emitter: Emitter, scope: Scope) -> None:
+        super().__init__(runtime, scope)
+        self.emitter = emitter
+        self.grids = captured.grids
+        self.weights, self.biases, self.clips = iter(captured.weights), iter(captured.biases), iter(captured.clips)
+        self.labels = Labels()
+
+    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        if quantizer.table is None:
+            return self.resized_weight(quantizer, x)
+        grid = self.grids.get(quantizer)
+        if grid is None:
+            return x  # an empty tensor
+        if grid.shift:
+            return _rounded(x, grid.scale, grid.zero_point, quantizer)
+        return self.emitter.activation(x, grid, self.labels.next(quantizer))
+
+    def resized_weight(self, quantizer: Quantizer, weight: Tensor) -> Tensor:
+        """A tensor that brings its own range, which the file then has to compute too."""
+        per_token = quantizer.plan.weight is None and quantizer.spec.granularity == "token"
+        axes = [-1] if per_token else list(range(weight.ndim))
+        low, high = weight.amin(axes, keepdim=True), weight.amax(axes, keepdim=True)
+        return _rounded(weight, *spec_qparams(low, high, quantizer.spec), quantizer)
+
+    def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
+        result = self.emitter.constant(next(self.weights))
+        if (order := channels_first(quantizer)) is not None:
+            result = result.reshape([quantizer.view[axis] for axis in order])
+            result = result.permute([order.index(axis) for axis in range(len(order))])
+        return result if tuple(result.shape) == quantizer.shape else result.reshape(quantizer.shape)
+
+    def bias(self, site: Site, bias: Tensor) -> Tensor:
+        return self.emitter.constant(next(self.biases))
+
+    def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
+        operands = op.operands(args, kwargs)
+        if site.folded_into is not None:
+            return operands[0]
+        if is_folded(site):
+            bias = self.emitter.constant(next(self.biases))
+            position = op.roles.index("bias")
+            if position < len(args):
+                args = [*args[:position], bias, *args[position + 1 :]]
+            else:
+                kwargs = {**kwargs, op.names[position]: bias}
+        elif is_fused_clip(self.runtime, site, operands):
+            grid = next(self.clips)
+            if grid is not None and not grid.shift and self.emitter.needs_grid_before_clip(grid):
+                # Rounding is monotone, so doing it on both sides of a clip changes no value.
+                args, kwargs = op.with_operands(args, kwargs, [self.emitter.activation(operands[0], grid, None)])
+        result = function(*args, **kwargs)
+        kept = None if site.plan.keeps is None else self.grids.get(self.runtime.quantizers[site.plan.keeps])
+        if kept is None or kept.shift:
+            return result
+        if isinstance(result, Tensor):
+            return self.emitter.activation(result, kept, None)
+        return (self.emitter.activation(result[0], kept, None), *result[1:])
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence what the exporters say about their own insides. Our warnings, and all errors, still show."""
+    loggers = [
+        logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir", "executorch")
+    ]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        for category in (FutureWarning, DeprecationWarning):
+            warnings.simplefilter("ignore", category)
+        warnings.filterwarnings("ignore", category=UserWarning, module=r"torch|onnx|executorch|contextlib")
+        try:
+            for logger in loggers:
+                logger.setLevel(logging.ERROR)
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)
+
+
+def dynamic_shapes(flat: FlatModel, axes: DynamicAxes) -> Any:
+    """For `torch.export`. An axis that the model ties to a constant stays fixed, and does not fail."""
+    return (tuple({axis: Dim.AUTO for axis in axes.get(name, ())} for name in flat.input_names),) if axes else None
+
+
+def trace(runtime: Runtime, flat: FlatModel, emitter: Emitter, axes: DynamicAxes) -> ExportedProgram:
+    captured = Captured()
+    with untouched(flat, training=False):
+        with executing(runtime, partial(Capture, runtime, captured)):
+            flat.output_names = [name for name, _ in flat.named_outputs([x.clone() for x in flat.example])]
+        flat.constants = nn.Module()
+        emitter.start(captured.distinct(), flat.constants)
+        with executing(runtime, partial(_Tracing, runtime, captured, emitter)):
+            try:
+                program = torch.export.export(
+                    flat, tuple(flat.example), dynamic_shapes=dynamic_shapes(flat, axes), strict=False
+                )
+            except QatError:
+                raise
+            except Exception as error:
+                raise QatError(
+                    f"torch.export cannot trace {type(flat.model).__name__}: {first_line(error)} A file holds one "
+                    "path through the model, so forward must not branch on a tensor's values. Export a submodule, or "
+                    "a wrapper without the branch."
+                ) from error
+    program = program.run_decompositions({})  # makes in-place ops functional, and decomposes nothing
+    _drop_copies(program)
+    return program
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:300].rstrip('.')}."
+
+
+def _drop_copies(program: ExportedProgram) -> None:
+    """Remove what in-place ops and dropout leave behind, so that either spelling gives the same file."""
+    graph = program.graph
+    for node in list(graph.nodes):
+        source = _copied(node)
+        is_output = any(user.op == "output" for user in node.users)
+        if source is None or (is_output and source.op == "placeholder"):
+            continue
+        if is_output:
+            program.graph_signature.replace_all_uses(node.name, source.name)
+        node.replace_all_uses_with(source)
+        graph.erase_node(node)
+    graph.eliminate_dead_code()
+    program.graph_module.recompile()
+
+
+def _copied(node: fx.Node) -> fx.Node | None:
+    if node.target is aten.dropout.default and not node.args[2]:
+        return node.all_input_nodes[0]
+    if node.target not in (aten.clone.default, aten.copy.default, aten.alias.default):
+        return None
+    source = node.args[1 if node.target is aten.copy.default else 0]
+    if not isinstance(source, fx.Node):
+        return None
+    # Compared as text, since comparing symbolic sizes would add guards on them.
+    own, other = (str((v.dtype, v.shape, v.stride())) for v in (node.meta["val"], source.meta["val"]))
+    return source if own == other else None

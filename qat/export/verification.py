@@ -1,0 +1,178 @@
+"""Runs an exported file in its real runtime, and compares it with the model in eval mode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qat.errors import QatError
+from qat.export.capture import grid_of
+from qat.export.job import Runner
+from qat.export.signature import FlatModel
+from qat.export.tracing import Labels
+from qat.graph.executor import Evaluation, apply_grid
+from qat.graph.injection import executing
+from qat.graph.ranges import Quantizer
+from qat.graph.recording import untouched
+from qat.graph.runtime import Runtime
+from qat.graph.scopes import Scope
+
+_LAYER_SAMPLES = 8  # every layer's values are held at once, so only this many samples are followed through
+
+
+class LayerDifference(NamedTuple):
+    """How a layer's result differs from the simulation's, when both are given the file's values as input."""
+
+    name: str
+    max_steps: int
+    share: float  # of its values that differ at all
+
+    def __str__(self) -> str:
+        return f"{self.name}, by {_steps(self.max_steps)} in {100 * self.share:.2g}% of its values"
+
+
+@dataclass(frozen=True)
+class Verification:
+    """How far a file is from the model in eval mode. A step is one unit of the output's quantizer."""
+
+    runtime: str
+    max_steps: int | None  # None if no output is quantized
+    max_difference: float
+    equal_predictions: float | None  # None if the first output has no axis to choose a class along
+    predictions: int
+    layers: tuple[LayerDifference, ...] | None  # those that differ, in order; None where the format cannot tell
+
+    @property
+    def first_divergence(self) -> LayerDifference | None:
+        return self.layers[0] if self.layers else None
+
+    def __str__(self) -> str:
+        gap = f"{self.max_difference:.3g}" if self.max_steps is None else _steps(self.max_steps)
+        lines = [f"In {self.runtime}, outputs differ from the simulation's by at most {gap}."]
+        if self.equal_predictions is not None:
+            lines.append(f"{self.equal_predictions:.2%} of {self.predictions:,} predictions are equal.")
+        if self.layers:
+            worst = max(self.layers, key=lambda layer: layer.max_steps)
+            lines.append(f"The first layer that diverges is {self.layers[0]}.")
+            if worst.max_steps > 1:
+                lines.append(f"The largest gap within one layer is at {worst}.")
+            else:
+                lines.append(
+                    f"Given the same input, no layer is off by more than 1 step ({len(self.layers)} are by that much): "
+                    "values next to a rounding boundary fall on its other side, and later layers amplify that."
+                )
+        return "\n".join(lines)
+
+
+def _steps(count: int) -> str:
+    return f"{count} step{'' if count == 1 else 's'}"
+
+
+class _Comparing(Evaluation):
+    """Goes on from the file's value at each quantizer that has one, so each layer answers only for itself."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        theirs: dict[str, Tensor],
+        seen: list[Quantizer],
+        found: list[LayerDifference],
+        scope: Scope,
+    ) -> None:
+        super().__init__(runtime, scope)
+        self.theirs, self.seen, self.found = theirs, seen, found
+        self.labels = Labels()
+
+    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        ours = super().activation(quantizer, x)
+        if quantizer.table is None or not x.numel():
+            return ours
+        self.seen.append(quantizer)
+        label = self.labels.next(quantizer)
+        if label not in self.theirs or self.theirs[label].shape != ours.shape:
+            return ours
+        steps = ((self.theirs[label] - ours).abs() / grid_of(quantizer).scale).round()
+        if steps.any():
+            self.found.append(LayerDifference(label, int(steps.max()), float(steps.count_nonzero() / steps.numel())))
+        return ours.copy_(self.theirs[label])
+
+
+def _simulate(
+    runtime: Runtime, flat: FlatModel, inputs: list[Tensor], theirs: dict[str, Tensor]
+) -> tuple[list[Tensor], list[Quantizer], list[LayerDifference]]:
+    seen: list[Quantizer] = []
+    found: list[LayerDifference] = []
+    with untouched(flat, training=False), executing(runtime, partial(_Comparing, runtime, theirs, seen, found)):
+        outputs = [tensor for _, tensor in flat.named_outputs([tensor.clone() for tensor in inputs])]
+    return outputs, seen, found
+
+
+def _step_of(output: Tensor, seen: list[Quantizer]) -> float | None:
+    """The scale of the last quantizer on whose grid the output lies."""
+    if output.is_floating_point() and output.numel():
+        for quantizer in reversed(seen):
+            on_grid = (
+                apply_grid(quantizer, x, quantizer.parameters(), None).equal(x) for x in (output.flatten()[:64], output)
+            )
+            if all(on_grid):
+                return grid_of(quantizer).scale
+    return None
+
+
+def _choices(output: Tensor) -> Tensor | None:
+    """The predicted classes: along the channels of an image or a volume, and otherwise along the last axis."""
+    if not output.is_floating_point():
+        return output
+    axis = 1 if output.ndim > 3 else -1
+    return output.argmax(axis) if output.ndim > 1 and output.shape[axis] > 1 else None
+
+
+def verify(
+    runtime: Runtime,
+    flat: FlatModel,
+    runner: Runner,
+    batches: Iterable[list[Tensor]],
+    layer_values: Callable[[list[Tensor]], dict[str, Tensor]] | None = None,
+) -> Verification:
+    steps: list[int] = []
+    largest, equal, predictions = -1.0, 0, 0
+    worst: list[Tensor] = []
+    for inputs in batches:
+        expected, seen, _ = _simulate(runtime, flat, inputs, {})
+        actual = runner(*inputs)[-len(expected) :]
+        if [output.shape for output in actual] != [output.shape for output in expected]:
+            raise QatError(
+                f"The file gives outputs of the shapes {[tuple(output.shape) for output in actual]}, but the model "
+                f"{[tuple(output.shape) for output in expected]}. Its forward depends on more than tracing can see."
+            )
+        for ours, theirs in zip(expected, actual, strict=True):
+            same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+            gaps = (ours.double() - theirs.double()).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
+            gap = float(gaps.max()) if gaps.numel() else 0.0
+            if gap > largest:
+                largest, worst = gap, _worst_samples(inputs, gaps, runner)
+            if (step := _step_of(ours, seen)) is not None:
+                steps.append(round(min(gap / step, 2**31)))
+        if (ours_chosen := _choices(expected[0])) is not None:
+            equal += int((ours_chosen == _choices(actual[0])).sum())
+            predictions += ours_chosen.numel()
+    if not worst:
+        raise QatError("verify got no batches. Was the iterator already used up?")
+    layers = None if layer_values is None else tuple(_simulate(runtime, flat, worst, layer_values(worst))[2])
+    share = equal / predictions if predictions else None
+    return Verification(runner.name, max(steps, default=None), largest, share, predictions, layers)
+
+
+def _worst_samples(inputs: list[Tensor], gaps: Tensor, runner: Runner) -> list[Tensor]:
+    """The rows of a batch whose outputs differ most, or the whole batch if it cannot be taken apart."""
+    batch = runner.shapes[0][0] if runner.shapes[0] else None
+    if gaps.ndim < 2 or not gaps.numel() or any(tensor.shape[:1] != gaps.shape[:1] for tensor in inputs):
+        return inputs
+    rows = gaps.flatten(1).amax(1).argsort(descending=True, stable=True)
+    rows = rows[:_LAYER_SAMPLES] if batch is None else rows.repeat(batch)[:batch]
+    return [tensor[rows] for tensor in inputs]
