@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from qat.backends import fused
 from qat.config.schema import Mapping, Spec
 from qat.errors import ConfigError, QatError
 from qat.observers.mapping import Grid, ZeroPointDomain, block_counts, block_extrema, block_nonfinite, grid_qparams
@@ -161,6 +162,8 @@ class Observer(RangeModule):
 
     def accumulate(self, x: Tensor, block_size: Sequence[int] | None = None, start: int = 0) -> None:
         """Add the finite values of `x` to the pending state. Its blocks go to ranges `start`, `start + 1`, ..."""
+        if block_size is None and fused.observe(x, self.pending_min, self.pending_max, self.nonfinite, start):
+            return
         if x.numel():
             self._extend(*block_extrema(x, block_size), block_nonfinite(x, block_size), start)
 

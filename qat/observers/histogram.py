@@ -13,6 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from qat.backends import fused
 from qat.config.schema import Spec
 from qat.errors import ConfigError
 from qat.observers.base import Observer
@@ -101,7 +102,8 @@ class HistogramObserver(Observer):
         self.add_state("pending_counts", "sum", (BINS,), pending=True)
 
     def accumulate(self, x: Tensor, block_size: Sequence[int] | None = None, start: int = 0) -> None:
-        if x.numel() == 0:
+        extrema = self.pending_min, self.pending_max, self.nonfinite
+        if x.numel() == 0 or (block_size is None and fused.observe(x, *extrema, start, self.pending_counts)):
             return
         super().accumulate(x, block_size, start)
         rows = block_rows(x.detach(), block_size).float()
