@@ -122,7 +122,7 @@ def traced_frames() -> Iterator[tuple[CodeType, Position]]:
 
     frame: Any = InstructionTranslator.current_tx().output.current_tx
     while frame is not None:
-        yield frame.f_code, tuple(frame.current_instruction.positions or (None,) * 4)
+        yield frame.f_code, frame.current_instruction.positions or (None, None, None, None)
         frame = getattr(frame, "parent", None)
 
 
@@ -185,3 +185,7 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The dictionary in which the module keeps its parameters."""
     return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers

@@ -15,7 +15,6 @@ NORM_REASON = "inside a normalization, whose result is quantized"
 STATE_REASON = "updates the model's state"
 
 _ROOTS = frozenset({"rsqrt", "sqrt"})
-_SPREADS = frozenset({"var", "std", "norm", "linalg_vector_norm", "linalg_norm"})
 _SCALAR_STEPS = frozenset({"add", "mul", "div", "pow", "clamp"}) | _ROOTS
 
 
@@ -136,7 +135,7 @@ class Analysis:
         while key is not None and self._is(key, *_SCALAR_STEPS) and len(chain) < 6:
             chain.append(key)
             key = self._only_activation(key)
-        if key is not None and self._is(key, *_SPREADS):
+        if key is not None and self._is(key, "norm"):
             return [*chain, key]
         if key is None or not self._is(key, "mean", "sum") or not any(self._is(step, "pow", *_ROOTS) for step in chain):
             return []
@@ -160,7 +159,7 @@ class Analysis:
                 inside, kind = [*inside, centred, *means], "layer_norm"
         end = key
         for step in ("mul", "add"):
-            users = self.users.get(end, ())
+            users = self.users.get(end, [])
             follows = len(users) == 1 and self._is(users[0], step) and self._only_activation(users[0]) == end
             if follows and self.nodes[users[0]].path == self.nodes[key].path:
                 inside.append(end)

@@ -46,6 +46,12 @@ def matrix_product(slot: int, operands: list[Tensor], args: Sequence[Any], kwarg
     return _layout(operands[slot], -1, -2) if is_right else _layout(operands[slot], -2, -1)
 
 
+def experts(slot: int, operands: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Layout:
+    """A stack of right-hand matrices, each with channels of its own."""
+    shape = tuple(operands[slot].shape)
+    return Layout(shape, shape, (0, 2), 1) if len(shape) == 3 else _layout(operands[slot], -1, -2)
+
+
 def einsum(slot: int, operands: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Layout:
     shape = tuple(operands[slot].shape)
     inputs, arrow, output = args[0].replace(" ", "").partition("->")

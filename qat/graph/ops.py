@@ -123,16 +123,27 @@ _define("linear", "addmm", "input mat1 mat2", "bias factor factor", layout=layou
 _define(
     "embedding", "embedding", "input weight padding_idx max_norm norm_type scale_grad_by_freq sparse", "other weight"
 )
+_define(
+    "embedding",
+    "embedding_bag",
+    "input weight offsets max_norm norm_type scale_grad_by_freq mode sparse per_sample_weights",
+    "other weight other",
+)
 _define("rnn", "lstm gru rnn_tanh rnn_relu", "input hx", outputs=2)
 _define("rnn", "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", "input hx")
 _define("matmul", "matmul __matmul__ mm bmm mv", "input other mat2 vec", "factor", layout=layouts.matrix_product)
 _define("matmul", "baddbmm", "input batch1 batch2", "mask factor factor", layout=layouts.matrix_product)
 _define("matmul", "einsum", "equation", "factor", layout=layouts.einsum)
+_define("matmul", "_grouped_mm grouped_mm", "input mat2", "factor factor other", layout=layouts.experts)
 _define("attention", "scaled_dot_product_attention", "query key value attn_mask", "data data data mask")
 
 _define("add", "add __add__ __radd__")
 _define("sub", "sub subtract rsub __sub__ __rsub__")
 _define("mul", "mul multiply __mul__ __rmul__")
+_define("mul", "addcmul", "input tensor1 tensor2")
+_define("add", "lerp", "input end weight")
+_define("norm", "norm vector_norm var std")
+_define("interpolate", "grid_sample", "input grid", "data other")
 _define("div", "div divide true_divide reciprocal __truediv__ __rtruediv__ __rdiv__")
 _define("pow", "pow square __pow__ __rpow__", "input exponent")
 _define("cat", "cat concat concatenate stack hstack vstack", "tensors")

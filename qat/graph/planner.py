@@ -20,7 +20,7 @@ SKIPPED = "skipped by the config"
 UNQUANTIZED = "the config or its target gives this op no quantizer"
 NOT_IN_TABLE = "not in the op table: add it with qat.register_op, or skip its module with a rule"
 OUTSIDE = "runs outside every module's forward: move it into one"
-NEVER_RAN = "did not run in any recorded pass"
+NEVER_RAN = "no recorded op reads it in eval mode"
 
 
 def make_plan(flow: Dataflow, config: QuantConfig, parameters: Iterable[str] = ()) -> Plan:

@@ -92,8 +92,11 @@ class Recorder:
         self._values[id(tensor)] = weakref.ref(tensor), value, self._clock
 
     def overwrite(self, tensor: Tensor, value: _Value) -> None:
-        self.bind(tensor, value)
         base = torch_private.view_base(tensor)
+        self.bind(tensor, value)
+        if base is not tensor:
+            value = _mixed([value, self.find(base) or _UNKNOWN])
+            self.bind(base, value)
         self._writes[id(base)] = weakref.ref(base), value, self._clock
 
     def find(self, tensor: Tensor) -> _Value | None:
@@ -143,6 +146,13 @@ class _Recording(Call):
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         self.recorder.returned |= self.recorder.sources_of(result)
+        return result
+
+    def run_opaque(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # It may have no range yet, and must not take one from this pass.
+        x = next(tensors_in([args, kwargs]))
+        result = x.clone()
+        self.recorder.bind(result, _mixed([self._value(x), _UNKNOWN]))
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: ops.Args = (), kwargs: ops.Kwargs | None = None) -> Any:

@@ -28,7 +28,8 @@ def register_op(function: Function, *, kind: str | None = None, weight: int | No
         raise QatError(f"{function} is in the op table already, as {ops.OPS[ops.INDEX[function]].kind}.")
     is_python = inspect.isfunction(function) and not function.__module__.startswith("torch.")
     names = tuple(inspect.signature(function).parameters) if inspect.isfunction(function) else ("input", "other")
-    roles: tuple[ops.Role, ...] = ("data",) if weight is None else (*["data"] * weight, "weight", "data")  # type: ignore[assignment]
+    data: tuple[ops.Role, ...] = ("data",)
+    roles: tuple[ops.Role, ...] = data if weight is None else (*data * weight, "weight", "data")
     op = ops.Op(kind, names, roles)
     OP_KINDS.add(kind)
     if is_python:

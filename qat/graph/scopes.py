@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from qat import torch_private
 from qat.errors import QatError
 from qat.graph import callsites, compiling, ops
+from qat.observers.base import RangeModule
 
 
 class Owner(Protocol):
@@ -29,6 +30,7 @@ class Scope:
         self.owner = owner
         self.path = path
         self.module = module
+        self.is_opaque = isinstance(module, RangeModule)
         self.is_loss = _is_loss(module)
         self.replaced: Callable[..., Any] | None = module.__dict__.get("forward")
         self.synchronized = isinstance(module, nn.SyncBatchNorm)
@@ -50,6 +52,9 @@ class Scope:
 class Call(TorchFunctionMode):
     """What one outermost call of a module knows: where it is, and how often it has met each op."""
 
+    # Runs the outermost module in place of `with call`, as a CUDA graph does. Never set under torch.compile.
+    replay: Callable[[Call, Scope, tuple[Any, ...], dict[str, Any]], Any] | None = None
+
     def __init__(self, owner: Owner | None, scope: Scope | None) -> None:
         self.owner = owner
         self.scope = scope  # None while suspended
@@ -59,6 +64,10 @@ class Call(TorchFunctionMode):
     def run(self, scope: Scope, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
         """Run one op of the table."""
         raise NotImplementedError
+
+    def run_opaque(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a quantizer or observer that the user has put in the model. The mode is suspended."""
+        return scope.forward(args, kwargs)
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Called before the module runs."""
@@ -96,6 +105,9 @@ def _run(scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
         if outer.owner is not scope.owner:
             outer.scope = None
             return _run_outermost(scope, args, kwargs)
+        if parent is not None and scope.is_opaque:
+            outer.scope = None
+            return outer.run_opaque(scope, args, kwargs)
         if parent is not None and not parent.is_loss:
             outer.scope = scope
         return scope.forward(args, kwargs)
@@ -121,13 +133,16 @@ callsites.stop_at(_run.__code__)
 
 
 def _run_outermost(scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call = scope.owner.begin(scope)
+    call = None if scope.is_opaque else scope.owner.begin(scope)
     if call is None:
         return scope.forward(args, kwargs)
     compiling.show_ops()
     call.enter(args, kwargs)
-    with call:
-        result = scope.forward(args, kwargs)
+    if call.replay is not None:
+        result = call.replay(call, scope, args, kwargs)
+    else:
+        with call:
+            result = scope.forward(args, kwargs)
     compiling.require_all_seen()
     return call.leave(scope.module, args, kwargs, result)
 

@@ -50,7 +50,7 @@ FUNCTIONS = {
         into_out,
     ],
     "sub": [lambda x, y: x - y, lambda x, y: 1 - x, lambda x, y: x.sub(y), discarded("sub_")],
-    "mul": [lambda x, y: x * y, torch.mul, discarded("mul_")],
+    "mul": [lambda x, y: x * y, torch.mul, lambda x, y: torch.addcmul(x, x, y), discarded("mul_")],
     "div": [lambda x, y: x / (y.abs() + 1), lambda x, y: 1 / (y.abs() + 1), discarded("div_")],
     "matmul": [
         lambda x, y: x @ y,
@@ -189,6 +189,17 @@ def test_a_user_adds_ops():
     assert levels(model(x)) <= 16
     with pytest.raises(qat.QatError, match="already"):
         qat.register_op(torch.add)
+
+
+def test_each_expert_of_a_mixture_has_its_own_ranges():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = MixtralForCausalLM(MixtralConfig(vocab_size=50, num_hidden_layers=1, num_local_experts=4, **sizes))
+    found = ranges(quantize(model, torch.randint(50, (2, 16)), "a16w8", "strict=true"))
+    assert [grid.scale.shape for name, grid in found.items() if "experts" in name and "weight" in name] == [
+        (4, 1, 32)
+    ] * 2
 
 
 def test_sparse_embeddings_are_refused_by_name():

@@ -239,3 +239,22 @@ def test_ops_between_modules_that_no_forward_holds_are_listed():
     with pytest.warns(qat.QatWarning, match="gelu: runs outside every module's forward"):
         qat.prepare(model, config(), x, forward=lambda x: model.b(F.gelu(model.a(x * 2))).square().mean())
     assert [name for name, site in sites(model).items() if not site.intended] == [":gelu"]
+
+
+def test_values_written_into_slices_are_followed():
+    def run(self, x):
+        joined = x.new_zeros(2, *x.shape)
+        joined[0].copy_(x.sigmoid())
+        joined[1].copy_(x.tanh())
+        return self.layer(joined)
+
+    model = quantize(Apply(run, layer=nn.Linear(4, 4)), torch.randn(8, 4))
+    assert {":sigmoid", ":tanh", "layer:linear.input"} <= ranges(model).keys()
+
+
+def test_a_quantizer_of_the_user_is_left_to_itself():
+    x = torch.randn(64, 4)
+    model = quantize(nn.Sequential(nn.Linear(4, 4), qat.FakeQuantize(), nn.Linear(4, 4)), x, "a8w8", "strict=true")
+    assert list(sites(model)) == ["0:linear", "2:linear"]
+    assert "2:linear.input" in ranges(model)
+    assert torch.equal(model(x), model.train()(x))
