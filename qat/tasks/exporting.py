@@ -11,9 +11,11 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from qat.errors import ConfigError, QatError
+from qat.export import check_format, formats, load_runner
+from qat.export import export as write
 from qat.tasks import console
 from qat.tasks.calls import Call, forward_replaced, replay
-from qat.tasks.job import Job, splits_of
+from qat.tasks.job import Job, mistakes_in, splits_of
 from qat.tasks.measuring import tensors_in
 from qat.tasks.results import Results
 from qat.tasks.scores import evaluate
@@ -33,7 +35,7 @@ def export(
     job: Job, module: LightningModule, data: LightningDataModule, steps: list[list[Call]], found: Results
 ) -> bool:
     """Add the export to `found`. False if the default one could not be made, which does not fail the run."""
-    if job.settings["export"] is None or not job.precision.enabled:
+    if job.settings["export"] is None:
         return True
     try:
         _check(job, steps)
@@ -48,23 +50,19 @@ def export(
     return True
 
 
-def _destination(job: Job) -> tuple[Path, str]:
+def _destination(job: Job) -> tuple[Path, formats.Format]:
     """The path and the format. `export=` gives either one."""
     wanted = "onnx" if job.settings["export"] == _AUTO else job.settings["export"]
     path = Path(wanted).expanduser()
-    if path.stem != path.name:
-        return path.absolute(), path.suffix[1:].lower()
-    name = wanted.lower().removeprefix(".")
-    return job.folder / ("model" if name == "compressed-tensors" else f"model.{name}"), name
+    if path.suffix:
+        return path.absolute(), formats.by_suffix(path)
+    chosen = formats.by_name(wanted)
+    return job.folder / f"model{chosen.suffix or ''}", chosen
 
 
 def _check(job: Job, steps: list[list[Call]]) -> None:
-    from qat.export import check_format
-
-    if not job.precision.enabled:
-        raise ConfigError("export: precision=float quantizes nothing. Choose a precision, or leave export out.")
-    path, format_name = _destination(job)
-    check_format(job.precision, format_name)
+    path, chosen = _destination(job)
+    check_format(job.precision, chosen.name)
     nearest = next(folder for folder in path.parents if folder.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise ConfigError(f"export: cannot write {path}, because {nearest} is not a writable folder.")
@@ -79,33 +77,35 @@ def _check(job: Job, steps: list[list[Call]]) -> None:
 def _export(
     job: Job, module: LightningModule, data: LightningDataModule, steps: list[list[Call]], found: Results
 ) -> None:
-    from qat.export import export
-
-    path, format_name = _destination(job)
+    path, chosen = _destination(job)
     log.info(f"Exporting {console.short_path(path)}")
     calls = [call for calls in steps for call in calls]
     network = module.get_submodule(calls[0].path)
     shapes = [[tensor.shape for tensor in tensors_in(call[1:])] for call in calls]
     # Some formats fix their input shapes, which a short last batch does not have.
     inputs = [call.inputs(module) for call, own in zip(calls, shapes, strict=True) if own == shapes[0]]
-    exported = export(network, path, example_inputs=inputs[0], format=format_name, verify=inputs)
+    has_runtime = hasattr(chosen.open(), "load")
+    with mistakes_in(f"Writing {path.name}"):
+        exported = write(network, path, inputs[0], format=chosen.name, verify=has_runtime and inputs)
 
     found["files"]["export"] = str(path.relative_to(job.folder) if path.is_relative_to(job.folder) else path)
-    figures: dict[str, Any] = {"title": f"exported {format_name}", "size_bytes": exported.size}
+    figures: dict[str, Any] = {"title": f"exported {chosen.name}", "size_bytes": exported.size}
     found["stages"]["exported"] = figures
     if exported.verification is not None:
         found["notes"].append(str(exported.verification))
-    if format_name == "onnx":
+    if chosen.name == "onnx":
         figures["title"] = "ONNX Runtime"
-        figures |= _evaluate_file(job, module, data, calls[0], path)
+        try:
+            with mistakes_in(f"{path.name} is written, but could not be run on all the data"):
+                figures |= _evaluate_file(job, module, data, calls[0], path)
+        except QatError as error:  # as when sequences have other lengths than the example's
+            found["notes"].append(str(error))
 
 
 def _evaluate_file(
     job: Job, module: LightningModule, data: LightningDataModule, example: Call, path: Path
 ) -> dict[str, Any]:
     """Run the module's own evaluation steps, with the file in the place of its network."""
-    from qat.export import load_runner
-
     run = load_runner(path)
     with torch.no_grad():
         (template,) = replay(module, [example])

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from lightning import LightningDataModule, LightningModule
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 import qat
+from qat.export.signature import named_tensors
 from qat.graph import runtime_of
 from qat.metrics import SQNR
 from qat.tasks.calls import Call, replay
@@ -65,11 +65,4 @@ def _output_sqnr(module: nn.Module, steps: list[list[Call]]) -> float:
 
 
 def tensors_in(structure: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def keep(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    apply_to_collection(structure, Tensor, keep)
-    return found
+    return [tensor for _, tensor in named_tensors(structure)]

@@ -94,6 +94,8 @@ def _try_out(job: Job) -> tuple[LightningDataModule, LightningModule, Headline, 
     trainer = job.evaluator(callbacks=[recorder], limit_val_batches=count, limit_test_batches=count)
     with mistakes_in(f"Trying the model on a batch of {type(data).__name__}"):
         logged = evaluate(trainer, module, data, splits[0])
+    if not any(recorder.steps):
+        raise ConfigError(f"The evaluation step of {name} calls no module with weights, so nothing can be quantized.")
     return data, module, Headline.choose(job.settings["metric"], logged), recorder.steps
 
 
@@ -175,11 +177,11 @@ def _finished_phases(job: Job) -> list[str]:
 
 
 def _report(job: Job, module: LightningModule, steps: list[list[Call]], found: Results, logs: Logs) -> None:
-    if not runtime_of(module):
-        return
     log.info("Writing the report")
-    batches = [calls for calls in steps if calls]
-    report = qat.report(module, batches, forward=partial(replay, module))
+    batches, forward = [calls for calls in steps if calls], partial(replay, module)
+    if not runtime_of(module):
+        qat.prepare(module, "float", batches[0], forward=forward)  # the report and the export need its dataflow
+    report = qat.report(module, batches, forward=forward)
     report.save(job.folder / _REPORT)
     found["files"]["report"] = _REPORT
     if report.findings:
