@@ -19,6 +19,7 @@ class SiteRow(TypedDict):
     tensor: Literal["input", "weight", "output"]
     quantizer: str | None
     grid: str
+    bits: int | None
     low: float | None
     high: float | None
     scale: float | None

@@ -54,6 +54,7 @@ def site_rows(runtime: Runtime) -> list[SiteRow]:
                 tensor=tensor,
                 quantizer=None,
                 grid="float" if site.plan.fused_with is None else "fused",
+                bits=None,
                 low=None,
                 high=None,
                 scale=None,
@@ -92,7 +93,8 @@ def _tensors(
 
 def _add_grid(row: SiteRow, site: Site, quantizer: Quantizer) -> None:
     spec = quantizer.spec
-    row["quantizer"], row["grid"], row["levels"] = quantizer.name, _describe(quantizer), spec.qmax - spec.qmin + 1
+    row["quantizer"], row["grid"] = quantizer.name, _describe(quantizer)
+    row["bits"], row["levels"] = spec.bits, spec.qmax - spec.qmin + 1
     if quantizer.table is None:
         return
     if not quantizer.ready:

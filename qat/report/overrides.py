@@ -1,0 +1,71 @@
+"""Writes overrides in Hydra's syntax that change chosen sites."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from qat.graph import scopes
+from qat.graph.plan import SitePlan
+from qat.graph.runtime import Runtime
+from qat.report.coverage import leaders, module_of
+
+_INLINE_RULES = 4
+
+
+def rules(runtime: Runtime, *changes: tuple[Iterable[SitePlan], dict[str, Any]]) -> str:
+    """One `rules=` override that gives each group of sites its settings."""
+    # A second `rules=` on a command line replaces the first, so it repeats those. Long lists come from files, and stay.
+    given = runtime.config.rules
+    written = [rule.to_dict() for rule in given] if len(given) <= _INLINE_RULES else []
+    written += [{**chosen, **settings} for sites, settings in changes for chosen in _selections(runtime, sites)]
+    return f"rules={_literal(written)}"
+
+
+def activation_bits(runtime: Runtime, sites: Iterable[SitePlan], bits: int) -> str:
+    """Widen the sites' activations. Their readers must take the wider grid too, or they would round again."""
+    users, by_node = runtime.flow.users(), {site.node: site for site in runtime.plan.sites}
+    widened, readers = list(sites), []
+    nodes = {site.node for site in widened}
+    for site in widened:  # grows by the ops that pass a grid on
+        for user in (by_node[key] for key in users.get(site.node, ()) if key not in nodes):
+            if user.keeps is not None or (site.fused_with is not None and user is runtime.plan.sites[site.fused_with]):
+                widened.append(user)
+                nodes.add(user.node)
+            elif user.float_reason is None:
+                readers.append(user)
+    config = runtime.config
+    part = "input_activation" if config.input_activation and not config.output_activation else "activation"
+    readers = [site for site in readers if site.node not in nodes]
+    return rules(runtime, (widened, {part: {"bits": bits}}), (readers, {"input_activation": {"bits": bits}}))
+
+
+def _selections(runtime: Runtime, sites: Iterable[SitePlan]) -> list[dict[str, Any]]:
+    """A pattern also covers all below its module, so an op between submodules needs its kind as well."""
+    modules = dict(scopes.named_scopes(runtime.model))
+    leader_of = {site.node: leader for site, leader in zip(runtime.plan.sites, leaders(runtime), strict=True)}
+    groups: dict[str, dict[str, None]] = {}
+    for site in (leader_of[site.node] for site in sites):
+        path = module_of(runtime, site)
+        is_leaf = path and next(modules[path].children(), None) is None
+        # Any sign that means something to a pattern, to Hydra or to a shell becomes a wildcard.
+        groups.setdefault("" if is_leaf else site.kind, {})[re.sub(r"[^\w.-]", "?", path)] = None
+    selections = [{"match": [] if "" in paths else list(paths), "op": kind} for kind, paths in groups.items()]
+    return [{key: value for key, value in selection.items() if value} for selection in selections]
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return (
+            _literal(value[0])
+            if len(value) == 1 and isinstance(value[0], str)
+            else f"[{','.join(map(_literal, value))}]"
+        )
+    if isinstance(value, str):
+        from hydra.core.override_parser.types import Quote, QuotedString
+
+        return QuotedString(value, Quote.double).with_quotes()
+    return "null" if value is None else str(value).lower()

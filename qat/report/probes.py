@@ -1,0 +1,98 @@
+"""The modes in which a report runs a model. Each computes with a twin of the runtime, never with the model's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from typing import Any
+
+from torch import Tensor
+
+from qat.graph import ops
+from qat.graph.executor import Calibration, Evaluation
+from qat.graph.ranges import Parameters, Quantizer
+from qat.graph.runtime import Runtime
+from qat.graph.scopes import Scope
+from qat.graph.sites import Site
+from qat.graph.weights import WeightQuantizer
+from qat.report.statistics import Statistics
+
+
+class Measuring(Evaluation):
+    """Eval mode, which also keeps the statistics of each quantizer."""
+
+    def __init__(self, runtime: Runtime, scope: Scope, found: dict[str, Statistics]) -> None:
+        super().__init__(runtime, scope)
+        self.found = found
+
+    def _statistics(self, quantizer: Quantizer) -> Statistics:
+        if quantizer.name not in self.found:
+            self.found[quantizer.name] = Statistics(quantizer)
+        return self.found[quantizer.name]
+
+    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        result = super().activation(quantizer, x)
+        if x.numel():
+            block = quantizer.block_for(x)
+            parameters = quantizer.parameters_of(x, block) if quantizer.table is None else quantizer.parameters()
+            self._statistics(quantizer).add(x, parameters, block)
+        return result
+
+    def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
+        result = super().weight(site, quantizer, weight, bias)
+        if quantizer.name not in self.found:
+            folded, scale, offset = quantizer.deployed(weight, bias)
+            self._statistics(quantizer).add(folded, Parameters(scale, offset), quantizer.block)
+        return result
+
+
+class OnlySites(Evaluation):
+    """Quantizes the given sites, and runs the others in float."""
+
+    def __init__(self, runtime: Runtime, scope: Scope, sites: Container[Site]) -> None:
+        super().__init__(runtime, scope)
+        self.chosen = sites
+
+    def run_site(
+        self,
+        site: Site,
+        op: ops.Op,
+        function: Callable[..., Any],
+        operands: list[Tensor],
+        args: ops.Args,
+        kwargs: ops.Kwargs,
+    ) -> Any:
+        if site in self.chosen:
+            return super().run_site(site, op, function, operands, args, kwargs)
+        return function(*args, **kwargs)
+
+
+class OnlyWeights(Evaluation):
+    """Biases count as weights."""
+
+    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        return x
+
+
+class OnlyActivations(Evaluation):
+    def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return weight
+
+    def resized_weight(self, quantizer: WeightQuantizer, weight: Tensor) -> Tensor:
+        return weight
+
+    def bias(self, site: Site, bias: Tensor) -> Tensor:
+        return bias
+
+    def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
+        return function(*args, **kwargs)
+
+
+class Recalibration(Calibration):
+    """Observes only the activations that need a new range."""
+
+    def __init__(self, runtime: Runtime, scope: Scope, fresh: Container[Quantizer]) -> None:
+        super().__init__(runtime, scope)
+        self.fresh = fresh
+
+    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        return super().activation(quantizer, x) if quantizer in self.fresh else x

@@ -1,0 +1,61 @@
+"""How much each layer, quantized on its own, disturbs the model's output."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+from qat.graph.runtime import Runtime
+from qat.graph.sites import Site
+from qat.report.bench import Bench
+from qat.report.contents import LayerRow
+from qat.report.coverage import ROOT, leaders, module_of
+from qat.report.probes import OnlyActivations, OnlySites, OnlyWeights
+
+
+def sites_by_layer(runtime: Runtime) -> dict[str, list[Site]]:
+    """A layer is the ops of one module's own forward, with those that are fused into them."""
+    layers: dict[str, list[Site]] = {}
+    for site, leader in zip(runtime.sites.all, leaders(runtime), strict=True):
+        if site.inputs or site.weights or site.output or site.folded_into:
+            layers.setdefault(module_of(runtime, leader) or ROOT, []).append(site)
+    return layers
+
+
+def by_part(bench: Bench) -> dict[str, float]:
+    runtime = bench.runtime
+    if not 0 < len(runtime.weights) < len(runtime.quantizers):
+        return {}
+    modes = {"weights": OnlyWeights, "activations": OnlyActivations}
+    found = {part: bench.compare(partial(mode, runtime)) for part, mode in modes.items()}
+    return {part: sqnr for part, sqnr in found.items() if sqnr is not None}
+
+
+def by_layer(bench: Bench, passes: int) -> list[LayerRow]:
+    """One pass a layer or, if `passes` are too few, half for groups of neighbours and half to split the worst."""
+    sites = sites_by_layer(bench.runtime)
+
+    def measure(names: list[str]) -> float | None:
+        chosen = {site for name in names for site in sites[name]}
+        return bench.compare(partial(OnlySites, bench.runtime, sites=chosen), batches=1)
+
+    layers = [name for name in sites if any(_ran(bench, site) for site in sites[name])]
+    if not layers or not passes or bench.sqnr is None:
+        return []
+    size = 1 if len(layers) <= passes else math.ceil(len(layers) / max(passes // 2, 1))
+    groups = [layers[start : start + size] for start in range(0, len(layers), size)]
+    passes -= len(groups)
+    rows = []
+    for sqnr, group in sorted((sqnr, group) for group in groups if (sqnr := measure(group)) is not None):
+        if 1 < len(group) <= passes:
+            passes -= len(group)
+            own = {name: measure([name]) for name in group}
+            rows += [LayerRow(layer=name, sqnr=value, alone=True) for name, value in own.items() if value is not None]
+        else:
+            rows += [LayerRow(layer=name, sqnr=sqnr, alone=len(group) == 1) for name in group]
+    return sorted(rows, key=lambda row: (not row["alone"], row["sqnr"]))
+
+
+def _ran(bench: Bench, site: Site) -> bool:
+    quantizers = [quantizer for _, quantizer in (*site.inputs, *site.weights)] + [site.output]
+    return any(quantizer is not None and quantizer.name in bench.statistics for quantizer in quantizers)
