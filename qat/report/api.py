@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.api import call_with, prepared_runtime
 from qat.errors import QatError
 from qat.files import atomic_path
+from qat.graph.inputs import call_with, prepared_runtime
 from qat.report import coverage, findings, history, page, sensitivity, text, tracking
 from qat.report.bench import Bench
 from qat.report.contents import Contents

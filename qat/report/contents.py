@@ -81,11 +81,17 @@ class Contents:
     histograms: dict[str, Histogram] = field(default_factory=dict)  # by quantizer, like `courses`
     courses: dict[str, Course] = field(default_factory=dict)
 
+    @property
+    def trained(self) -> bool:
+        return bool(self.courses)
+
     def noisiest(self, count: int) -> list[SiteRow]:
-        """A row for each of the quantizers that findings name, then for those of the lowest SQNR."""
+        """A row for each of the quantizers that findings point at, then for those of the lowest SQNR."""
         rows = {row["quantizer"]: row for row in reversed(self.sites) if row["sqnr"] is not None}
-        named = [name for finding in self.findings for name in finding["names"][:2] if name in rows]
         ranked = sorted(rows, key=lambda name: rows[name]["sqnr"] or 0)
+        worst_of = {rows[name]["layer"]: name for name in reversed(ranked)}
+        names = (name for finding in self.findings for name in finding["names"][:2])
+        named = [name if name in rows else worst_of[name] for name in names if name in rows or name in worst_of]
         return [rows[name] for name in list(dict.fromkeys([*named, *ranked]))[:count]]
 
     def floats_by_reason(self) -> dict[str, list[FloatRow]]:

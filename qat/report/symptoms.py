@@ -64,6 +64,11 @@ class Case:
         names = {row["site"] for row in rows}
         return [site for site in self.runtime.plan.sites if site.name in names]
 
+    def recalibration(self, rows: list[SiteRow]) -> Iterator[Remedy]:
+        # After training it would bring the output closer to float, but undo what the weights have adapted to.
+        if not self.contents.trained:
+            yield Remedy("Calibrate again, on data like these batches.", recalibrated=tuple(map(_name, rows)))
+
     def setting(self, advice: str, part: str, rows: list[SiteRow], **settings: Any) -> Iterator[Remedy]:
         """Change the whole model; or else these sites, since a rule may give them another value."""
         yield Remedy(advice, tuple(f"{part}.{key}={value}" for key, value in settings.items()))
@@ -119,7 +124,7 @@ def outliers(case: Case) -> Iterator[Symptom]:
     remedies = [
         *case.setting(advice, "activation", rows, observer="histogram"),
         *case.setting(advice, "activation", rows, observer="percentile", percentile=99.9),
-        Remedy("Calibrate again, on data like these batches.", recalibrated=tuple(map(_name, rows))),
+        *case.recalibration(rows),
         Remedy(f"Give it {bits} bits.", (overrides.activation_bits(case.runtime, case.sites(rows[:4]), bits),)),
     ]
     yield _symptom("outliers", rows, message, remedies, severe)
@@ -155,6 +160,7 @@ def clipping(case: Case) -> Iterator[Symptom]:
             for row, found in case.measured(*tensors)
             # At its best, a coarse grid clips a little to round the rest more finely. This is well beyond that.
             if found.sqnr < 30 and found.clipping_noise > 0.7 * found.noise
+            if not (found.quantizer.spec.learned and case.contents.trained)  # it clips because the loss gains by it
         ]
         if not clipped:
             continue
@@ -165,9 +171,8 @@ def clipping(case: Case) -> Iterator[Symptom]:
             f"{interval(found.least, found.greatest)}, and its range is {interval(row['low'], row['high'])}."
         )
         # Calibration runs in float, so it also widens the ranges that this clipping has kept from overflowing.
-        everything = tuple(map(_name, case.stored(*tensors)))
         remedies = [
-            Remedy("Calibrate again, on data like these batches.", recalibrated=everything),
+            *case.recalibration(case.stored(*tensors)),
             *case.setting("Use an observer that covers all values.", part, rows, observer="minmax"),
         ]
         yield _symptom("clipping", rows, message, remedies)

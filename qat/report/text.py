@@ -17,6 +17,11 @@ _MANY_ROWS = 80  # beyond this, the findings would scroll out of sight
 _FEW_ROWS = 20
 _FEW_NAMES = 8
 
+AFTER_TRAINING = (
+    "SQNR compares with the same weights in float, but training has adapted them to their grids. "
+    "Judge a remedy by the metric of a new run."
+)
+
 
 def printable(text: str) -> str:
     """A name must not break a line, nor steer the terminal."""
@@ -83,11 +88,14 @@ def summary(contents: Contents) -> str:
         batches = counted(contents.batches, "batch", "batches")
         lines.append(f"Output SQNR on {batches}: {decibels(contents.sqnr)}" + (f" ({parts})" if parts else ""))
     for number, finding in enumerate(contents.findings, 1):
-        lines += ["", *_wrap(f"{finding['message']} {finding['fix']} {trial(finding)}", f"{number}. ")]
+        lines += ["", *_wrap(finding["message"], f"{number}. "), *_wrap(finding["fix"], "   ")]
         if finding["overrides"]:
-            lines.append(f"   {command_line(finding)}")
+            lines.append(f"     {command_line(finding)}")
+        lines += _wrap(trial(finding), "   ")
     if contents.batches and not contents.findings:
         lines.append("No findings.")
+    elif contents.batches and contents.trained:
+        lines += ["", *_wrap(AFTER_TRAINING, "")]
     return "\n".join(map(printable, lines))
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import qat
 from tests.graph.zoo import sqnr
-from tests.report.models import PLAIN, config, mlp, quantized, uneven_channels, vectors
+from tests.report.models import PLAIN, config, mlp, quantized, train, uneven_channels, vectors
 
 
 def diagnose(exact, settings, batches, kind, unseen, calibration=None):
@@ -87,6 +87,13 @@ def test_calibration_data_unlike_the_real_data():
     x = torch.cat(batches)
     assert finding["sqnr_after"] == pytest.approx(sqnr(exact(x), qat.calibrate(model, batches)(x)), abs=0.01)
     assert finding["sqnr_after"] > finding["sqnr_before"] + 20
+
+
+def test_trained_ranges_are_not_to_be_calibrated_away():
+    settings = config("a8w8", "activation.learned=true")
+    model = train(quantized(mlp(), settings, [batch / 10 for batch in vectors()]), range(3))
+    report = qat.report(model, vectors())
+    assert report.sqnr < 10 and not any("Calibrate" in finding["fix"] for finding in report.findings)
 
 
 def fragile(name):
