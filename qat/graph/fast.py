@@ -114,6 +114,18 @@ class FastTraining(Training):
         result = self._member(site, site, bias) if is_ready else None
         return super().bias(site, bias) if result is None else result
 
+    def _quantize(self, quantizer: Quantizer, x: Tensor, observe: bool) -> Tensor:
+        """A weight that only the forward pass sees, as under FSDP, is observed while it is quantized."""
+        kernels, table = fused.kernels_for(x), quantizer.table
+        if observe and table is not None and quantizer.ready and kernels is not None and hasattr(kernels, "observing"):
+            grids = self._grids_of(table)
+            if grids and grids.observed and grids.extrema_only and x.device == grids.device and fused.is_dense(x):
+                span = slice(quantizer.start, quantizer.start + quantizer.size)
+                own = Ranges(table.spec, *quantizer.parameters(), *(pending[span] for pending in grids.ranges[3:6]))
+                if (result := kernels.observing(x, own, quantizer.block)) is not None:
+                    return result
+        return super()._quantize(quantizer, x, observe)
+
     def _grids_of(self, table: RangeTable) -> _Grids | None:
         try:
             return self.grids[table]

@@ -213,6 +213,9 @@ class Runtime:
             if (starting and table in self.unknown) or not (table.is_fixed or self.frozen or table.learner)
         ]
         self.read_gains()
+        if distributed.is_distributed() and any(weight.block is None for weight in self.folded):
+            # Each rank's running variances are its own by now, and DDP goes on with the first rank's.
+            torch.distributed.broadcast(self.state.multipliers, 0)
         self.read_weights(observed)
         distributed.reduce(
             [item for table in self.tables for item in table.pending(table in observed, not self.frozen)]

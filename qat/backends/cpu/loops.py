@@ -8,11 +8,11 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite.ir import FunctionType
 from numba import carray, types
 from numba.extending import intrinsic
 
 _ZERO, _ONE, _INF = np.float32(0), np.float32(1), np.float32(np.inf)
+_TOP, _BOTTOM, _NO = np.int32(0x7F800000), np.int32(-0x7F800001), np.int32(0)  # inf and -inf, `_ordered`
 FORWARD, BACKWARD, OBSERVE = range(3)
 
 _inlined: Callable[..., Any] = numba.njit(inline="always", error_model="numpy")
@@ -31,24 +31,6 @@ def _pointer(typing_context: Any, address: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
 
     return types.voidptr(types.int64), generate
-
-
-def _reduction(name: str) -> Any:
-    """LLVM's `name` of two float32 values, with the promise of no NaN that vectorizing it takes."""
-
-    @intrinsic
-    def reduce(typing_context: Any, a: Any, b: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            kind = arguments[0].type
-            function = builder.module.declare_intrinsic(name, [kind], FunctionType(kind, [kind, kind]))
-            return builder.call(function, arguments, fastmath=("nnan", "nsz"))
-
-        return types.float32(types.float32, types.float32), generate
-
-    return reduce
-
-
-_least, _greatest = _reduction("llvm.minnum"), _reduction("llvm.maxnum")
 
 
 @numba.njit(fastmath={"reassoc"})
@@ -84,22 +66,31 @@ def _grid(qmin: int, qmax: int, shift: float) -> Any:
 
 
 @_inlined
+def _ordered(bits: Any) -> Any:
+    """Turns a float's bits into an integer that sorts as the float does, and back."""
+    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+
+@_inlined
 def _widen(lo: Any, hi: Any, events: Any, x: Any) -> Any:
-    finite = abs(x) < _INF
-    return _least(lo, x if finite else _INF), _greatest(hi, x if finite else -_INF), events | (not finite)
+    """LLVM vectorizes the extrema of integers, but not those of floats."""
+    key, finite = _ordered(np.float32(x).view(np.int32)), abs(x) < _INF
+    lo, hi = min(lo, key if finite else _TOP), max(hi, key if finite else _BOTTOM)
+    return lo, hi, max(events, _NO if finite else _TOP)
 
 
 @_inlined
 def _extend(pending: Any, site: int, lo: Any, hi: Any, events: Any) -> None:
     least, greatest = _floats(pending[0], site + 1), _floats(pending[1], site + 1)
-    least[site], greatest[site] = min(least[site], lo), max(greatest[site], hi)
+    least[site] = min(least[site], np.int32(_ordered(lo)).view(np.float32))
+    greatest[site] = max(greatest[site], np.int32(_ordered(hi)).view(np.float32))
     if events:
         _floats(pending[2], site + 1)[site] = 1
 
 
 @_inlined
 def _activate(x: Any, y: Any, mask: Any, scale: Any, offset: Any, grid: Any, low: Any, high: Any) -> Any:
-    lo, hi, events = _INF, -_INF, False
+    lo, hi, events = _TOP, _BOTTOM, _NO
     for i in range(len(x)):
         value = _clamp(x[i], low, high)
         steps, _, inside = _encode(value, scale, offset, grid)
@@ -162,7 +153,7 @@ def learned(tensors: Any, size: int, ranges: Any, site: int, limits: Any, clip: 
 @_compiled
 def extrema(address: int, size: int, multiplier: Any, pending: Any, site: int) -> None:
     x = _floats(address, size)
-    lo, hi, events = _INF, -_INF, False
+    lo, hi, events = _TOP, _BOTTOM, _NO
     for i in range(size):
         lo, hi, events = _widen(lo, hi, events, x[i] * multiplier)
     _extend(pending, site, lo, hi, events)

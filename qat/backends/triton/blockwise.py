@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from qat.backends.grid import compute_dtype, dense_like
-from qat.backends.triton.arithmetic import divide, encode, narrow
+from qat.backends.operands import Ranges
+from qat.backends.triton.arithmetic import divide, encode, finite_or_nan, narrow
 from qat.backends.triton.launch import kernel
 from qat.backends.triton.tiling import Tiling, tile
 
@@ -40,7 +41,8 @@ def _locate(
         parameter, partial, exists = outer * columns + column, band.to(tl.int64) * columns + column, column < columns
     scale = tl.load(scale_ptr + parameter, exists, other=1.0)
     offset = tl.load(offset_ptr) if ONE_OFFSET else tl.load(offset_ptr + parameter, exists, other=0.0)
-    return (outer * rows + row) * columns + column, (row < rows) & (column < columns), scale, offset, partial, exists
+    index, valid = (outer * rows + row) * columns + column, (row < rows) & (column < columns)
+    return index, valid, scale, offset, parameter, partial, exists
 
 
 @triton.jit
@@ -55,6 +57,10 @@ def _forward(
     column_tiles: tl.tensor,
     qmin: tl.tensor,
     qmax: tl.tensor,
+    min_ptr: tl.tensor,
+    max_ptr: tl.tensor,
+    nonfinite_ptr: tl.tensor,
+    OBSERVE: tl.constexpr,
     FUNCTION: tl.constexpr,
     SHIFT: tl.constexpr,
     PER_ROW: tl.constexpr,
@@ -62,7 +68,7 @@ def _forward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    index, valid, scale, offset, _partial, _exists = _locate(
+    index, valid, scale, offset, parameter, _partial, exists = _locate(
         scale_ptr, offset_ptr, rows, columns, row_tiles, column_tiles, PER_ROW, ONE_OFFSET, ROWS, COLUMNS
     )
     x = tl.load(x_ptr + index, valid, other=0).to(scale.dtype)
@@ -72,6 +78,19 @@ def _forward(
         _u, q, steps, _inside = encode(x, scale, offset, qmin, qmax, SHIFT)
         y = q if FUNCTION == "quantize" else steps * scale
     tl.store(y_ptr + index, narrow(y, y_ptr.dtype.element_ty), valid)
+    if OBSERVE:
+        AXIS: tl.constexpr = 1 if PER_ROW else 0
+        x = tl.where(valid, finite_or_nan(x), float("nan"))
+        lo, hi = tl.min(x, AXIS, keep_dims=True), tl.max(x, AXIS, keep_dims=True)
+        if (column_tiles if PER_ROW else row_tiles) == 1:  # no other program has these ranges
+            tl.store(min_ptr + parameter, lo, lo < tl.load(min_ptr + parameter, exists, other=-float("inf")))
+            tl.store(max_ptr + parameter, hi, hi > tl.load(max_ptr + parameter, exists, other=float("inf")))
+        else:
+            tl.atomic_min(min_ptr + parameter, lo, lo == lo, sem="relaxed")
+            tl.atomic_max(max_ptr + parameter, hi, hi == hi, sem="relaxed")
+        events = ((x != x) & valid).to(tl.int32)
+        if tl.max(events) != 0:
+            tl.store(nonfinite_ptr + parameter, 1.0, tl.max(events, AXIS, keep_dims=True) != 0)
 
 
 @triton.jit
@@ -98,7 +117,7 @@ def _backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    index, valid, scale, offset, partial, exists = _locate(
+    index, valid, scale, offset, _parameter, partial, exists = _locate(
         scale_ptr, offset_ptr, rows, columns, row_tiles, column_tiles, PER_ROW, ONE_OFFSET, ROWS, COLUMNS
     )
     x = tl.load(x_ptr + index, valid, other=0).to(scale.dtype)
@@ -157,7 +176,23 @@ def forward(
     if x.numel():
         x = dense_like(x, y)
         tiling, arguments, constants = _arguments(function, x, scale, offset, qmin, qmax, blocks, shift)
-        kernel(_forward, 4, **constants)(tiling.programs, x, y, *arguments)
+        kernel(_forward, 4, OBSERVE=False, **constants)(tiling.programs, x, y, *arguments, None, None, None)
+    return y
+
+
+def can_observe(x: Tensor, blocks: Sequence[int]) -> bool:
+    """Whether the kernel meets the ranges of a dense, non-empty `x` in row-major order, and each in one place."""
+    tiling = tile(tuple(x.shape), x.stride(), tuple(blocks))
+    axes = [axis for axis in tiling.order if tiling.grid[axis] > 1]
+    return tiling.repeated == tiling.compact and axes == sorted(axes)
+
+
+def forward_observing(x: Tensor, ranges: Ranges, blocks: Sequence[int]) -> Tensor:
+    """Quantize-dequantize, and add `x` to the pending ranges. `ranges` holds this tensor's alone."""
+    spec, y = ranges.spec, torch.empty_like(x)
+    grid = ranges.scale, ranges.offset, spec.qmin, spec.qmax, blocks, spec.zero_point_shift
+    tiling, arguments, constants = _arguments("quantize_dequantize", x, *grid)
+    kernel(_forward, 4, OBSERVE=True, **constants)(tiling.programs, x, y, *arguments, *ranges[3:6])
     return y
 
 

@@ -2,7 +2,19 @@
 
 from qat.backends.triton.activations import activation, learned, masked
 from qat.backends.triton.dynamic import dynamic
+from qat.backends.triton.ops import observing
 from qat.backends.triton.statistics import commit, observe
 from qat.backends.triton.weights import biases, tile_shape, weights
 
-__all__ = ["activation", "biases", "commit", "dynamic", "learned", "masked", "observe", "tile_shape", "weights"]
+__all__ = [
+    "activation",
+    "biases",
+    "commit",
+    "dynamic",
+    "learned",
+    "masked",
+    "observe",
+    "observing",
+    "tile_shape",
+    "weights",
+]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qat.backends.grid import BlockSize, block_shape, code_dtype, value_dtype
+from qat.backends.operands import Ranges
 from qat.backends.triton import blockwise
 
 name = "triton"
@@ -74,3 +75,29 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
+
+
+class _Observing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ranges: Ranges, blocks: list[int]) -> Tensor:
+        ctx.save_for_backward(x)
+        spec = ranges.spec
+        ctx.grid = ranges.scale.clone(), ranges.offset.clone(), spec.qmin, spec.qmax, blocks, spec.zero_point_shift
+        return blockwise.forward_observing(x, ranges, blocks)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        again, x = torch.is_grad_enabled(), ctx.saved_tensors[0].detach()
+        source = torch.ones_like(grad) if again else grad
+        result = blockwise.backward("quantize_dequantize", source, x, *ctx.grid, False, False)[0]
+        return grad * result if again else result, None, None
+
+
+def observing(x: Tensor, ranges: Ranges, block_size: BlockSize) -> Tensor | None:
+    """Quantize a dense, non-empty tensor block by block, and observe it in the same pass; None if its layout forbids."""
+    blocks = block_shape(x.shape, ranges.scale, ranges.offset, block_size)
+    if not blockwise.can_observe(x, blocks):
+        return None
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Observing.apply(x, ranges, blocks)
+    return blockwise.forward_observing(x, ranges, blocks)

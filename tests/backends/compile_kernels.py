@@ -1,0 +1,52 @@
+"""Compiles each kernel for sm_90, with the arguments that real calls give it, and prints the PTX of each as JSON.
+
+A process of its own, because the one that runs the tests may have loaded Triton as an interpreter.
+"""
+
+import json
+import math
+
+import torch
+from triton.backends.compiler import GPUTarget
+
+import qat
+from qat.backends import fused, quantize_dequantize
+from qat.backends.batches import BiasBatch, WeightBatch, rows_of
+from qat.backends.operands import Bias, Ranges
+from qat.backends.triton import kernels
+from qat.backends.triton.launch import Kernel
+from qat.config import Spec
+
+
+def main():
+    found = {}
+
+    def compile_only(kernel, programs, *args):
+        name = f"{kernel.function.__module__.rpartition('.')[2]}.{kernel.function.__name__} {kernel.constants.get('JOB', '')}"
+        found[name.strip()] = kernel.compile(args, GPUTarget("cuda", 90, 32)).asm["ptx"]
+
+    Kernel.__call__ = compile_only
+    qat.set_backend("triton")
+    x = torch.zeros(64, 64, dtype=torch.bfloat16, requires_grad=True)
+    scale = torch.ones(64, 2, requires_grad=True)
+    ranges = Ranges(Spec(), *torch.ones(5, 64), torch.zeros(2, 64))
+    weight = torch.zeros(64, 256, requires_grad=True)
+    batch = WeightBatch(kernels, [rows_of(weight, (1, 256), 0, 0)] * 2, weight.dtype, weight.device)
+    outputs = [
+        quantize_dequantize(x, scale, scale, -8, 7, (1, 32)),
+        fused.activation(kernels, x, ranges, 0, learner=scale),
+        fused.activation(kernels, x, ranges, 0, (0.0, math.inf), observe=True),
+        fused.dynamic(kernels, x, Spec(), 64),
+        *batch.quantize([weight] * 2, ranges, ranges.scale, x.dtype, scale),
+    ]
+    sum(y.sum() for y in outputs).backward()
+    kernels.observing(x.detach(), Ranges(Spec(), *torch.ones(5, 64, 2)), (1, 32))
+    batch.observe([weight] * 2, ranges, ranges.scale)
+    BiasBatch(kernels, [Bias(64, scale, 0, 1)], weight.dtype, weight.device).quantize([weight[0]], scale, x.dtype)
+    fused.observe(x, *ranges[3:6], 0, torch.zeros(1, 2048))
+    kernels.commit(ranges, *ranges[3:5], torch.zeros(64, dtype=torch.bool), ranges.scale, 0.05, False)
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()
