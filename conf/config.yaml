@@ -28,6 +28,10 @@ metric: # null picks from what the module logs
   mode: null # max or min
 
 export: auto # auto (ONNX), null, a format such as pte, or a file name
+export_options:
+  verify: true # compare the file, in its runtime, with the trained model
+  accelerator: null # the NPU of a pte file for target=arm, such as ethos-u55-128
+  dynamic_axes: null # as in {input_ids:[0,1]}; null leaves the batch size free
 report_batches: 4 # validation batches for the report and the output SQNR
 
 ckpt_path: null # resume, or measure and export, from this checkpoint

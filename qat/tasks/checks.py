@@ -20,7 +20,7 @@ _NUMBERS = {
     "report_batches": (True, 1, False),
     "checkpoint_every_n_steps": (True, 1, True),
 }
-_CHOICES = {"capture": (True, False), "metric.mode": (None, "max", "min")}
+_CHOICES = {"capture": (True, False), "export_options.verify": (True, False), "metric.mode": (None, "max", "min")}
 _TEXTS = ("float.checkpoint", "metric.name", "export", "ckpt_path", "cache_dir")
 _RESERVED = {"logger": "logger=", "enable_checkpointing": "checkpoint_every_n_steps="}
 
@@ -33,15 +33,15 @@ def read_settings(cfg: DictConfig) -> dict[str, Any]:
         settings: Any = OmegaConf.to_container(cfg, resolve=True)
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    for section in ("model", "data", "trainer", "logger", "float", "qat", "metric"):
+    for section in ("model", "data", "trainer", "logger", "float", "qat", "metric", "export_options"):
         if not isinstance(settings.get(section), dict):
             raise ConfigError(f"{section} is a section: set a key in it, as in {section}.KEY=VALUE. See --help.")
     for key, (whole, least, optional) in _NUMBERS.items():
         value = OmegaConf.select(cfg, key)
         if value is None and optional:
             continue
-        if whole and not (type(value) is int and value >= least):
-            raise ConfigError(f"{key} must be a whole number of at least {least}, not {value!r}.")
+        if whole and not (type(value) is int and least <= value < 2**32):
+            raise ConfigError(f"{key} must be a whole number from {least} to 2^32 - 1, not {value!r}.")
         if not whole and not (type(value) in (int, float) and least < value < math.inf):
             raise ConfigError(f"{key} must be a number above {least}, not {value!r}.")
     for key, choices in _CHOICES.items():

@@ -28,7 +28,8 @@ _AUTO = "auto"
 def check(job: Job, steps: list[list[Call]]) -> None:
     """Refuse, before training, an export that was asked for by name and cannot be made."""
     if job.settings["export"] not in (None, _AUTO):
-        _check(job, steps)
+        with mistakes_in("export"):
+            _check(job, steps)
 
 
 def export(
@@ -55,7 +56,8 @@ def _destination(job: Job) -> tuple[Path, formats.Format]:
     wanted = "onnx" if job.settings["export"] == _AUTO else job.settings["export"]
     path = Path(wanted).expanduser()
     if path.suffix:
-        return path.absolute(), formats.by_suffix(path)
+        # The jobs of a sweep would overwrite each other's file.
+        return job.folder / path.name if job.sweep else path.absolute(), formats.by_suffix(path)
     chosen = formats.by_name(wanted)
     return job.folder / f"model{chosen.suffix or ''}", chosen
 
@@ -63,6 +65,8 @@ def _destination(job: Job) -> tuple[Path, formats.Format]:
 def _check(job: Job, steps: list[list[Call]]) -> None:
     path, chosen = _destination(job)
     check_format(job.precision, chosen.name)
+    if job.settings["export_options"]["accelerator"] and (chosen.name, job.precision.target.delegate) != ("pte", "arm"):
+        raise ConfigError("export_options.accelerator applies only to export=pte with target=arm.")
     nearest = next(folder for folder in path.parents if folder.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise ConfigError(f"export: cannot write {path}, because {nearest} is not a writable folder.")
@@ -84,13 +88,18 @@ def _export(
     shapes = [[tensor.shape for tensor in tensors_in(call[1:])] for call in calls]
     # Some formats fix their input shapes, which a short last batch does not have.
     inputs = [call.inputs(module) for call, own in zip(calls, shapes, strict=True) if own == shapes[0]]
-    has_runtime = hasattr(chosen.open(), "load")
+    options = job.settings["export_options"]
+    verified = options["verify"] and hasattr(chosen.open(), "load")
     with mistakes_in(f"Writing {path.name}"):
-        exported = write(network, path, inputs[0], format=chosen.name, verify=has_runtime and inputs)
+        exported = write(network, path, inputs[0], format=chosen.name, **{**options, "verify": verified and inputs})
 
     found["files"]["export"] = str(path.relative_to(job.folder) if path.is_relative_to(job.folder) else path)
+    for companion in exported.companions:
+        found["files"][companion.suffix[1:]] = str(Path(found["files"]["export"]).with_name(companion.name))
     figures: dict[str, Any] = {"title": f"exported {chosen.name}", "size_bytes": exported.size}
     found["stages"]["exported"] = figures
+    if exported.undelegated:
+        found["notes"].append(f"Not delegated, so run on the CPU: {', '.join(exported.undelegated)}.")
     if exported.verification is not None:
         found["notes"].append(str(exported.verification))
     if chosen.name == "onnx":

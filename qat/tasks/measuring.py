@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import qat
 from qat.export.signature import named_tensors
 from qat.graph import runtime_of
+from qat.graph.dataflow import PARAMETER, reachable
 from qat.metrics import SQNR
 from qat.tasks.calls import Call, replay
 from qat.tasks.job import Job, splits_of
@@ -28,21 +29,29 @@ def measure(job: Job, module: LightningModule, data: LightningDataModule, steps:
     figures["size_bytes"] = stored_size(module)
     # Lightning hands the module back on the CPU.
     module.to(trainer.strategy.root_device).eval()
-    if runtime_of(module) and any(steps):
+    if runtime_of(module):
         figures["sqnr_db"] = _output_sqnr(module, steps)
     return figures
 
 
 def stored_size(module: nn.Module) -> int:
     """Bytes of the parameters: quantized ones at their bit width with scales and zero points, the rest as float32."""
-    bits = {name: 32 * parameter.numel() for name, parameter in module.named_parameters()}
+    floats = {PARAMETER + name: 32 * parameter.numel() for name, parameter in module.named_parameters()}
+    quantized = {}
     runtime = runtime_of(module)
-    for quantizer in runtime.plan.quantizers if runtime else ():
-        weight, spec = quantizer.weight, quantizer.spec
-        if weight is not None and weight.tensor in bits:
+    for site in runtime.plan.sites if runtime else ():
+        assert runtime is not None
+        for slot, index in site.weights.items():
+            quantizer = runtime.plan.quantizers[index]
+            weight, spec = quantizer.weight, quantizer.spec
+            assert weight is not None
             per_range = 32 + spec.bits * (spec.mapping == "affine")
-            bits[weight.tensor] = spec.bits * math.prod(weight.layout.shape) + per_range * math.prod(weight.scale_shape)
-    return math.ceil(sum(bits.values()) / 8)
+            bits = spec.bits * math.prod(weight.layout.shape) + per_range * math.prod(weight.scale_shape)
+            quantized[weight.tensor or index] = bits
+            # A computed weight, as with LoRA or weight norm, is stored in place of the parameters that it is made of.
+            for source in reachable(runtime.flow.nodes[site.node].operands[slot].sources, runtime.flow.sources):
+                floats.pop(source, None)
+    return math.ceil((sum(floats.values()) + sum(quantized.values())) / 8)
 
 
 @torch.no_grad()

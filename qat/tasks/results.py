@@ -45,7 +45,8 @@ def shown_split(results: Results) -> str:
 
 def describe(results: Results, folder: Path) -> str:
     name, split = results["metric"]["name"], shown_split(results)
-    rows = [[f"{results['precision']} for {results['target']}", f"{split} {name}", "size", "output SQNR"]]
+    target = "" if results["target"] == "onnx" else f" for {results['target']}"
+    rows = [[results["precision"] + target, f"{split} {name}", "size", "output SQNR"]]
     for stage, figures in results["stages"].items():
         sqnr = figures.get("sqnr_db")
         rows.append(

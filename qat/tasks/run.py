@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from omegaconf import OmegaConf
 
 import qat
 from qat.backends import backend_name
-from qat.errors import ConfigError
+from qat.errors import ConfigError, QatError, QatWarning
 from qat.files import atomic_path
 from qat.graph import runtime_of
 from qat.tasks import cache, console, exporting, results
@@ -46,9 +47,8 @@ def run(job: Job) -> float | None:
     start = None
     if path := job.settings["ckpt_path"]:
         start = pick_up(job, Path(path).expanduser(), module, lineage)
-    elif unmatched := job.precision.unmatched(name for name, _ in module.named_modules()):
-        names = ", ".join(name for name, _ in module.named_children())
-        raise ConfigError(f"precision: no module matches {', '.join(unmatched)}. Paths start with one of: {names}.")
+    if not (start and start.phase == "qat"):
+        _try_precision(job, module, steps[0])
     exporting.check(job, steps)
     key = cache.job_key(job, lineage)
 
@@ -65,8 +65,13 @@ def run(job: Job) -> float | None:
         _clear_leftovers(job, start)
         _write_record(job, key)
     with open_logs(job) as logs:
-        if not Training(job, start.lineage if start else lineage, start, logs.by_phase).run(data):
-            return None
+        try:
+            if not Training(job, start.lineage if start else lineage, start, logs.by_phase).run(data):
+                return None
+        except BaseException:
+            if job.checkpoint("last").exists() and not job.sweep:
+                log.info(f"To go on from the last checkpoint: qat-train from_run={console.short_path(job.folder)}")
+            raise
         return results.score(_conclude(job, data, headline, steps, logs), "final", "val")
 
 
@@ -96,7 +101,24 @@ def _try_out(job: Job) -> tuple[LightningDataModule, LightningModule, Headline, 
         logged = evaluate(trainer, module, data, splits[0])
     if not any(recorder.steps):
         raise ConfigError(f"The evaluation step of {name} calls no module with weights, so nothing can be quantized.")
-    return data, module, Headline.choose(job.settings["metric"], logged), recorder.steps
+    return data, module, Headline.choose(job.settings["metric"], logged), [calls for calls in recorder.steps if calls]
+
+
+def _try_precision(job: Job, module: LightningModule, calls: list[Call]) -> None:
+    """Plan the quantizers now: what does not fit the model would otherwise show only after float training."""
+    if not job.precision.enabled or runtime_of(module):
+        return
+    if unmatched := job.precision.unmatched(name for name, _ in module.named_modules()):
+        names = ", ".join(name for name, _ in module.named_children())
+        raise ConfigError(f"precision: no module matches {', '.join(unmatched)}. Paths start with one of: {names}.")
+    try:
+        with warnings.catch_warnings(action="ignore", category=QatWarning):  # the real plan gives them again
+            qat.prepare(module, job.precision, calls, forward=partial(replay, module))
+    except QatError:
+        raise
+    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+        # Planning also runs in training mode, where a validation batch need not be valid input.
+        log.debug(f"The precision could not be tried on a validation batch: {error}")
 
 
 def _earlier_attempt(job: Job, key: str) -> Path | None:
@@ -162,7 +184,7 @@ def _conclude(job: Job, data: LightningDataModule, headline: Headline, steps: li
     results.write_json(job.folder / RESULTS, found)
     try:
         _report(job, module, steps, found, logs)
-        found["complete"] = exporting.export(job, module, data, steps, found)
+        found["complete"] = exporting.export(job, module, data, steps, found) and "report" in found["files"]
     finally:
         results.write_json(job.folder / RESULTS, found)
         _log_figures(found, logs)
@@ -178,11 +200,16 @@ def _finished_phases(job: Job) -> list[str]:
 
 def _report(job: Job, module: LightningModule, steps: list[list[Call]], found: Results, logs: Logs) -> None:
     log.info("Writing the report")
-    batches, forward = [calls for calls in steps if calls], partial(replay, module)
+    forward = partial(replay, module)
     if not runtime_of(module):
-        qat.prepare(module, "float", batches[0], forward=forward)  # the report and the export need its dataflow
-    report = qat.report(module, batches, forward=forward)
-    report.save(job.folder / _REPORT)
+        qat.prepare(module, "float", steps[0], forward=forward)  # the report and the export need its dataflow
+    try:
+        with mistakes_in("Writing the report"):
+            report = qat.report(module, steps, forward=forward)
+            report.save(job.folder / _REPORT)
+    except QatError as error:  # no reason to lose the export too
+        found["notes"].append(f"No report. {error}")
+        return
     found["files"]["report"] = _REPORT
     if report.findings:
         log.info(f"\n{report.summary()}")

@@ -120,7 +120,7 @@ class Training:
         checkpoints = PhaseCheckpoint(job, phase, self.lineage)
         callbacks: list[Callback] = [qat.QuantizationAwareTraining(config, **captured), checkpoints]
         shown = phase != "calibrated" and job.settings["trainer"].get("enable_progress_bar", True)
-        bar = shown and sys.stdout.isatty()
+        bar = shown and sys.stdout.isatty() and not job.sweep  # parallel jobs would draw over each other
         if shown:
             callbacks.append(TQDMProgressBar() if bar else console.EpochLines())
         trainer = job.trainer(

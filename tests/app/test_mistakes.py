@@ -17,6 +17,8 @@ from tests.app.running import SHORT, TINY, refused
         ("precision=missing.yaml", "missing.yaml"),
         ("precision.wieght.bits=4", "weight"),
         ("precision.include=[netwrok]", "network"),
+        ("precision=w4g128", "128"),
+        ("export=onnx export_options.accelerator=ethos-u55-128", "target=arm"),
         ("precision=a8w8,a8w4", "--multirun"),
         ("-m precision=a8w8,a8x4", "a8x4"),
         ("target=arm precision.weight.mapping=affine", "arm"),

@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import qat
 from qat.cli import main
 from qat.tasks.classification import Classifier
 from qat.tasks.data import Digits
+from qat.tasks.measuring import stored_size
 from qat.tasks.models import DepthwiseNet
 from qat.tasks.scores import Headline
 from tests.app.own import fits
@@ -85,7 +87,7 @@ def test_an_own_lightning_module_without_forward():
     stages = results["stages"]
     assert stages["exported"]["test"]["mse"] == pytest.approx(stages["qat"]["test"]["mse"], rel=0.02)
     # 40 weights of 4 bits; 9 channels with a float32 scale and a 4-bit zero point; 9 float32 biases.
-    assert stages["qat"]["size_bytes"] == round((40 * 4 + 9 * 36 + 9 * 32) / 8 + 0.25)
+    assert stages["qat"]["size_bytes"] == math.ceil((40 * 4 + 9 * 36 + 9 * 32) / 8)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +103,12 @@ def test_an_own_lightning_module_without_forward():
 )
 def test_the_headline_metric(logged, name, mode):
     assert Headline.choose({"name": None, "mode": None}, logged) == Headline(name, mode)
+
+
+def test_a_computed_weight_counts_at_its_bit_width():
+    plain, normed = torch.nn.Linear(8, 4), torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(8, 4))
+    sizes = [stored_size(qat.prepare(layer, "a8w4", torch.randn(2, 8))) for layer in (plain, normed)]
+    assert sizes == [(32 * 4 + 4 * 36 + 4 * 32) / 8] * 2
 
 
 def test_a_precision_file_keeps_its_target_and_takes_overrides():
@@ -127,6 +135,7 @@ def test_starting_from_a_float_checkpoint(kind):
         torch.save({"state_dict": expected, "epoch": 3} if kind == "lightning" else network.state_dict(), "weights")
     train(*SHORT, "seed=1", "float.checkpoint=weights", "precision=float")
     assert_same_weights(weights_in("run", "float"), expected)
+    assert Path("run/report.html").is_file()
 
 
 def test_exporting_a_finished_run(capsys):
