@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 import qat
 
@@ -39,17 +40,29 @@ def compare(name: str, model: nn.Module, calibration: list[Tensor], test: list[T
     def run() -> Tensor:
         return torch.cat([model(x).logits if text else model(x) for x in test])
 
+    def agreement(found: Tensor) -> str:
+        sqnr = 10 * torch.log10(expected.square().sum() / (expected - found).square().sum())
+        summary = (
+            f"SQNR {sqnr:.1f} dB, {(expected.argmax(-1) == found.argmax(-1)).float().mean():.1%} equal predictions"
+        )
+        targets = torch.cat(test)[:, 1:].flatten()
+        loss = nn.functional.cross_entropy(found[:, :-1].flatten(0, 1), targets) if text else None
+        return summary if loss is None else f"{summary}, perplexity {loss.exp():.2f}"
+
     expected = run()
     cost = prepare_cost(model, calibration[0])[1]
     qat.calibrate(qat.prepare(model, "a16w8", calibration[0]), calibration)
-    found = run()
-    sqnr = 10 * torch.log10(expected.square().sum() / (expected - found).square().sum())
-    same = (expected.argmax(-1) == found.argmax(-1)).float().mean()
-    print(f"{name}: SQNR {sqnr:.1f} dB, {same:.1%} equal predictions, prepare = {cost:.1f} forward passes")
-    if text:
-        targets = torch.cat(test)[:, 1:].flatten()
-        pair = [nn.functional.cross_entropy(y[:, :-1].flatten(0, 1), targets).exp() for y in (expected, found)]
-        print(f"  perplexity {pair[0]:.2f} in float, {pair[1]:.2f} quantized")
+    print(
+        f"{name}: prepare takes {cost:.1f} forward passes\n  float: {agreement(expected)}\n  a16w8: {agreement(run())}"
+    )
+
+    # The control: the same weights rounded by plain PyTorch, and nothing else quantized.
+    for module in qat.remove(model).modules():
+        if isinstance(module, (nn.Conv2d, nn.Linear, Conv1D)):
+            rows = module.weight.T if isinstance(module, Conv1D) else module.weight.view(len(module.weight), -1)
+            scale = (rows.abs().amax(1, keepdim=True) / 127.5).clamp(min=1e-12)
+            rows.copy_((rows / scale).round().clamp(-128, 127) * scale)
+    print(f"  8-bit weights alone, rounded without qat: {agreement(run())}")
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from qat.backends import add_backend, get_backend, set_backend
 from qat.config import Precision, QuantConfig, get_config
 from qat.emulate import emulate_int
 from qat.errors import ConfigError, QatError, QatWarning
+from qat.export import export
 from qat.fake_quantize import FakeQuantize
 from qat.graph.registration import register_op
 from qat.report import report
@@ -36,6 +37,7 @@ __all__ = [
     "add_backend",
     "calibrate",
     "emulate_int",
+    "export",
     "get_backend",
     "get_config",
     "load",

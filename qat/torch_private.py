@@ -189,3 +189,18 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+unsafe_view = torch.ops.aten._unsafe_view
+
+
+def quantized_decomposed() -> Any:
+    """The namespace of ExecuTorch's quantize and dequantize ops, which this import registers."""
+    import torch.ao.quantization.fx._decomposed
+
+    return torch.ops.quantized_decomposed
+
+
+def is_sharding_op(function: Any) -> bool:
+    """Whether this is one of the ops with which FSDP gathers parameters."""
+    return str(getattr(function, "_qualified_op_name", None) or getattr(function, "_name", "")).startswith("fsdp::")

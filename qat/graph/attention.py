@@ -136,15 +136,15 @@ def _multi_head(
         key = step("key_bias", torch.cat, [key, bias_k.expand(1, batch, -1)])
         value = step("value_bias", torch.cat, [value, bias_v.expand(1, batch, -1)])
 
-    query, key, value = [x.unflatten(-1, (num_heads, -1)).permute(1, 2, 0, 3) for x in (query, key, value)]
-    key = key if static_k is None else static_k.unflatten(0, (batch, num_heads))
-    value = value if static_v is None else static_v.unflatten(0, (batch, num_heads))
+    query, key, value = [torch.unflatten(x, -1, (num_heads, -1)).permute(1, 2, 0, 3) for x in (query, key, value)]
+    key = key if static_k is None else torch.unflatten(static_k, 0, (batch, num_heads))
+    value = value if static_v is None else torch.unflatten(static_v, 0, (batch, num_heads))
     if add_zero_attn:
         key, value = F.pad(key, (0, 0, 0, 1)), F.pad(value, (0, 0, 0, 1))
 
     masks = []
     if attn_mask is not None:
-        masks.append(attn_mask.unflatten(0, (batch, num_heads)) if attn_mask.ndim == 3 else attn_mask)
+        masks.append(torch.unflatten(attn_mask, 0, (batch, num_heads)) if attn_mask.ndim == 3 else attn_mask)
     if key_padding_mask is not None:
         masks.append(key_padding_mask.reshape(batch, 1, 1, -1))
     added_keys = (bias_k is not None) + add_zero_attn

@@ -24,7 +24,7 @@ Run = Callable[[], Any]
 
 
 @contextmanager
-def executing(runtime: Runtime, executor: Callable[[scopes.Scope], scopes.Call]) -> Iterator[None]:
+def executing(runtime: Runtime, executor: Callable[[scopes.Scope], scopes.Call | None]) -> Iterator[None]:
     """Run the model under another mode than training's or eval's."""
     before, runtime.executor = runtime.executor, executor
     try:

@@ -158,7 +158,7 @@ class _Recording(Call):
     def __torch_function__(self, func: Any, types: Any, args: ops.Args = (), kwargs: ops.Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
         scope = self.scope
-        if scope is None or func in ops.FACTORIES:
+        if scope is None or func in ops.FACTORIES or torch_private.is_sharding_op(func):
             return func(*args, **kwargs)
         index = ops.INDEX.get(func)
         if index is not None:

@@ -195,6 +195,8 @@ def test_compiles_into_one_graph(name):
         model = nn.Sequential(model.features[:2])
     batch = {("input" if name == "mobilenet_v3" else key): value for key, value in inputs().items()}
     quantize(model, batch, "a4w4")
+    if name == "vit":  # timm may resize its position table whenever it is traced
+        qat.calibrate(model, [batch, inputs(4, 24)])
     with torch.no_grad():
         compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
         torch.testing.assert_close(output(compiled(**batch)), output(model(**batch)))
