@@ -82,6 +82,13 @@ class QuantizationAwareTraining(Callback):
         Storage(trainer, self._keeps, expects_quantized=stage != "fit" and self.config.enabled)
         if stage == "fit":
             self._begin_run()
+            companions.go_before_finders(trainer, self)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.config.enabled and companions.is_tuning(trainer) and self._own_runtime(pl_module) is None:
+            # A learning rate or a batch size must be found for the model that will be trained, the quantized one.
+            trainer.fit_loop.setup_data()
+            calibration.calibrate(trainer, self.config, self.calibration_data)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._let_go(pl_module)
@@ -99,9 +106,9 @@ class QuantizationAwareTraining(Callback):
         checkpoint["callbacks"][self.state_key]["bookmarks"] = self._bookmark.save(trainer)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._bookmark.load(state_dict["bookmarks"])
-        # A checkpoint of another precision or mode starts a new run, with the whole schedule before it.
+        # A checkpoint of another precision or mode starts a new run, with its own seed and the whole schedule.
         resumes = state_dict["run"] == self._run_key()
+        self._bookmark.load(state_dict.get("bookmarks", []) if resumes else [])
         self._clock = Clock(**state_dict["clock"]) if resumes and state_dict["clock"] else None
         self._started = resumes and state_dict["started"]
         if self._started:
@@ -226,7 +233,10 @@ class QuantizationAwareTraining(Callback):
         if trainer.is_last_batch:
             self._clock.epoch_length = batch_idx + 1
         self._mid_step = trainer.global_step == self._step_before and not self._optimizer_stepped
-        if self._mid_step or not self._started:
+        if self._mid_step:
+            return
+        self._norms.agree(pl_module)
+        if not self._started:
             return
         if self.config.mode == "qat":
             api.step(pl_module, grad_scale=self._grad_scale)

@@ -63,3 +63,12 @@ def unshard(vectors: list[Tensor]) -> list[Tensor]:
         for index, part in zip(indices, flat.split([len(whole[index]) for index in indices]), strict=True):
             whole[index] = part.to(vectors[index].dtype)
     return whole
+
+
+def take_from_first_rank(tensors: list[Tensor]) -> None:
+    """Overwrite each tensor with rank 0's, in one collective."""
+    if tensors and is_distributed():
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        dist.broadcast(flat, src=0)
+        for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(part.view_as(tensor))

@@ -46,6 +46,7 @@ def rehearsing(
         batches = batches[: min(distributed.from_all_ranks(len(batches)))]
         if batches and trainer.state.fn != TrainerFn.FITTING:
             forward = _working_step(trainer, batches[0])
+        forward.indices = {id(batch): index for index, batch in enumerate(batches)}
         yield batches, forward
 
 
@@ -86,7 +87,7 @@ def _training_data(trainer: Trainer) -> Any:
 
 
 def _working_step(trainer: Trainer, batch: Any) -> Rehearsal:
-    """Outside `fit` there are no optimizers, which many a `training_step` asks for. The stage's own step serves then."""
+    """Outside `fit` there are no optimizers, which many a `training_step` asks for. Then use the stage's own step."""
     module = trainer.lightning_module
     assert trainer.state.fn is not None
     if is_overridden("training_step", module):

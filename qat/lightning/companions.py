@@ -7,16 +7,18 @@ import math
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer, strategies
+from lightning.pytorch import Callback, Trainer, strategies
 from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
     EarlyStopping,
+    LearningRateFinder,
     ModelCheckpoint,
     StochasticWeightAveraging,
     WeightAveraging,
 )
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from qat import checkpoint as checkpoints
+from qat.checkpoint import models
 from qat.errors import QatError
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,16 @@ def check_strategy(trainer: Trainer, capture: bool) -> None:
         f"QuantizationAwareTraining does not support {name}. Use one device, DDP, or FSDP2: "
         "ModelParallelStrategy(data_parallel_size=N, tensor_parallel_size=1), with fully_shard in configure_model."
     )
+
+
+def is_tuning(trainer: Trainer) -> bool:
+    """Whether a finder will run trial steps in `on_fit_start`. It takes all other callbacks away for those."""
+    return any(isinstance(callback, LearningRateFinder | BatchSizeFinder) for callback in trainer.callbacks)
+
+
+def go_before_finders(trainer: Any, callback: Callback) -> None:
+    if is_tuning(trainer):
+        trainer.callbacks = [callback, *(other for other in trainer.callbacks if other is not callback)]
 
 
 def _worst(mode: str) -> torch.Tensor:
@@ -81,7 +93,7 @@ def keep_averages_float(trainer: Trainer) -> None:
     """Averaging callbacks copy the model, but never run the copy. Quantizers in it would only go stale."""
     for callback in trainer.callbacks:
         if isinstance(callback, WeightAveraging | StochasticWeightAveraging) and callback._average_model is not None:
-            checkpoints._replace_runtimes(callback._average_model, [])
+            models.replace_runtimes(callback._average_model, [])
 
 
 def show_only_float(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
@@ -89,7 +101,7 @@ def show_only_float(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     keep_averages_float(trainer)
     for key in ("state_dict", "current_model_state"):
         if key in checkpoint:
-            checkpoint[key] = checkpoints._float_part(checkpoint[key])
+            checkpoint[key] = models.float_part(checkpoint[key])
 
 
 def averaging_needs_batchnorm(trainer: Trainer) -> bool:

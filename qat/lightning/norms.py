@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from qat import methods
 from qat.config import QuantConfig
-from qat.graph import scopes
+from qat.graph import distributed, scopes
 from qat.graph.planner import is_skipped
 from qat.lightning import calibration, companions, loaders
 
@@ -75,6 +75,15 @@ class Norms:
         for norm in norms.values():
             if norm.training:  # Checked before every batch, because any hook may call `train()`.
                 norm.eval()
+
+    def agree(self, model: nn.Module) -> None:
+        """Give all ranks the statistics of the first, since a checkpoint holds only one set.
+
+        Ranges and folded weights depend on them. DDP does the same, but only as the next step begins; FSDP never does.
+        """
+        if distributed.is_distributed() and not self._frozen:
+            statistics = [(norm.running_mean, norm.running_var) for norm in self._modules(model).values()]
+            distributed.take_from_first_rank([part for pair in statistics for part in pair if part is not None])
 
     def thaw(self) -> None:
         if self._frozen and self._all is not None:

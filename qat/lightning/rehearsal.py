@@ -31,12 +31,13 @@ class Rehearsal:
     def __init__(self, trainer: Trainer, step: str = "training_step") -> None:
         self.trainer, self.step = trainer, step
         self.on_device: Any = None  # a batch that Lightning has already transferred
+        self.indices: dict[int, int] = {}  # by the batch's id; steps that take turns go by `batch_idx`
         # Copying every weight for every batch would cost more than the step. The first step in each mode shows which
         # ones it writes itself, as it does to a moving-average teacher.
         self._written: dict[bool, list[Tensor]] = {}
 
     def __call__(self, batch: Any) -> Any:
-        module = self.trainer.lightning_module
+        module, index = self.trainer.lightning_module, self.indices.get(id(batch), 0)
         with (
             # Steps may differentiate by themselves, as for a gradient penalty.
             torch.inference_mode(False),
@@ -50,7 +51,7 @@ class Rehearsal:
             batch = _copy(batch) if batch is self.on_device else to_device(self.trainer, _copy(batch))
             step = getattr(module, self.step)
             with self.trainer.precision_plugin.train_step_context():
-                return step(*_arguments(step, batch))
+                return step(*_arguments(step, batch, index))
 
     @contextmanager
     def _weights_kept(self, module: nn.Module) -> Iterator[None]:
@@ -79,12 +80,12 @@ def _copy(batch: Any) -> Any:
         return apply_to_collection(batch, Tensor, torch.clone)
 
 
-def _arguments(step: Callable[..., Any], batch: Any) -> tuple[Any, ...]:
+def _arguments(step: Callable[..., Any], batch: Any, index: int) -> tuple[Any, ...]:
     if is_param_in_hook_signature(step, "dataloader_iter", explicit=True):
-        return (itertools.repeat((batch, 0, 0), _MOST_FETCHES),)
+        return (itertools.repeat((batch, index, 0), _MOST_FETCHES),)
     if is_param_in_hook_signature(step, "dataloader_idx", explicit=True):
-        return (batch, 0, 0)
-    return (batch, 0) if is_param_in_hook_signature(step, "batch_idx", min_args=2) else (batch,)
+        return (batch, index, 0)
+    return (batch, index) if is_param_in_hook_signature(step, "batch_idx", min_args=2) else (batch,)
 
 
 def _put_back(tensor: Tensor, value: Tensor) -> bool:

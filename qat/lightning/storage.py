@@ -10,6 +10,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 
-from qat import checkpoint as checkpoints
+from qat.checkpoint import models, read, stored_config
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
 from qat.files import atomic_path
@@ -47,15 +48,17 @@ class Storage:
         if runtime is not None and checkpoint.get("state_dict"):
             weights = checkpoint["state_dict"]
             weights.update({key: value for key, value in state.entries(runtime).items() if key not in weights})
-        # Lightning writes to the system's temporary folder and moves the file, which across disks is a plain copy.
-        is_one_file = type(strategy.checkpoint_io) is TorchCheckpointIO and not isinstance(
-            strategy, ModelParallelStrategy
-        )
-        if is_one_file and strategy.is_global_zero and _is_local(filepath):
-            with atomic_path(filepath) as scratch:
-                save(checkpoint, scratch, storage_options=storage_options)
-        else:
+        if type(strategy.checkpoint_io) is not TorchCheckpointIO or not _is_local(filepath):
             save(checkpoint, filepath, storage_options=storage_options)
+            return
+        # Lightning writes shards in place, and a file by way of the system's temporary folder: across disks, a copy.
+        sharded = isinstance(strategy, ModelParallelStrategy)
+        with atomic_path(filepath) if strategy.is_global_zero else nullcontext(Path(filepath)) as scratch:
+            save(checkpoint, scratch, storage_options=storage_options)  # All ranks write where the first one says.
+            if sharded:
+                strategy.barrier()
+            if sharded and strategy.is_global_zero:
+                _make_room(Path(filepath), scratch)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         load = functools.partial(self._original("load_checkpoint"), checkpoint_path, weights_only=weights_only)
@@ -64,11 +67,11 @@ class Storage:
         if not _is_local(checkpoint_path):
             return load()
         if Path(checkpoint_path).is_dir():
-            return checkpoints.read(checkpoint_path)
+            return read(checkpoint_path)
         try:
             return load()
         except Exception:
-            checkpoints.read(checkpoint_path, lazy=True)  # raises an error that names the cause, if it knows one
+            read(checkpoint_path, lazy=True)  # raises an error that names the cause, if it knows one
             raise
 
     def load_model_state_dict(self, checkpoint: dict[str, Any], strict: bool = True) -> None:
@@ -76,30 +79,36 @@ class Storage:
             return  # It loads the model together with the file.
         stored = self._wanted(checkpoint["state_dict"])
         load = self._original("load_model_state_dict")
-        checkpoints._load(
+        models.load_whole(
             self.trainer.lightning_module, stored, lambda weights: load({**checkpoint, "state_dict": weights}, strict)
         )
         companions.show_only_float(self.trainer, checkpoint)
 
     def _load_sharded(self, path: Path, load: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         model = self.trainer.lightning_module
-        stored = self._wanted(checkpoints.read(path, lazy=True)["state_dict"])
-        if model.strict_loading and (mismatch := checkpoints._mismatch(model, stored)):
+        stored = self._wanted(read(path, lazy=True)["state_dict"])
+        if model.strict_loading and (mismatch := models.describe_mismatch(model, stored)):
             raise QatError(f"The checkpoint is from another model than this {type(model).__name__}: {mismatch}.")
-        runtimes = checkpoints._runtimes(model, stored)
-        checkpoints._replace_runtimes(model, [])
+        runtimes = models.build_runtimes(model, stored)
+        models.replace_runtimes(model, [])
         checkpoint = load()
-        checkpoints._replace_runtimes(model, runtimes)
+        models.replace_runtimes(model, runtimes)
         return checkpoint
 
-    def _wanted(self, stored: checkpoints.StateDict) -> checkpoints.StateDict:
-        config = checkpoints.stored_config(stored) if any(map(state.is_ours, stored)) else None
+    def _wanted(self, stored: models.StateDict) -> models.StateDict:
+        config = stored_config(stored) if any(map(state.is_ours, stored)) else None
         if config is not None:
-            return stored if self.keeps(config) else checkpoints._float_part(stored)
+            return stored if self.keeps(config) else models.float_part(stored)
         if self.expects_quantized:
             message = f"{self.trainer.ckpt_path} is a float checkpoint. It is calibrated now, but was not trained so."
             warnings.warn(message, QatWarning, stacklevel=2)
         return stored
+
+
+def _make_room(target: Path, scratch: Path) -> None:
+    """A rename replaces only a file by a file. Otherwise the earlier checkpoint has to step aside first."""
+    if (target / "meta.pt").exists() or (target.is_file() and scratch.is_dir()):
+        target.rename(scratch.with_name(scratch.name + ".earlier"))
 
 
 def _is_local(path: Any) -> bool:
@@ -120,12 +129,12 @@ def bring_quantizers_back_from_spawn(callback_type: type) -> None:
         stored = None
         if output.weights_path is not None and any(isinstance(c, callback_type) for c in trainer.callbacks):
             stored = trainer.strategy.checkpoint_io.load_checkpoint(output.weights_path)
-            checkpoints._replace_runtimes(trainer.lightning_module, [])
+            models.replace_runtimes(trainer.lightning_module, [])
         recover(launcher, output, trainer)
         if stored is not None:
             model = trainer.lightning_module
             if not any(True for _ in model.parameters()):
                 return  # It is built in configure_model, so Lightning has not brought the weights back either.
-            checkpoints._replace_runtimes(model, checkpoints._runtimes(model, stored))
+            models.replace_runtimes(model, models.build_runtimes(model, stored))
 
     _MultiProcessingLauncher._recover_results_in_main_process = with_quantizers  # type: ignore[method-assign, assignment]

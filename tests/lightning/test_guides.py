@@ -1,0 +1,21 @@
+"""The examples of docs/callback.md and docs/checkpoints.md run, in the order in which they stand."""
+
+import re
+from pathlib import Path
+
+import torch
+
+from qat.graph import runtime_of
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_the_examples_run():
+    names = {"__name__": __name__}
+    for page in ("callback.md", "checkpoints.md"):
+        for code in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL):
+            exec(compile(code, page, "exec"), names)
+    assert runtime_of(names["net"]).calibrated
+    assert runtime_of(names["four_bit"]).config.name == "a8w4"
+    with torch.no_grad():
+        assert torch.equal(*(names[name].eval().net(names["images"]) for name in ("loaded", "mixed_in")))
