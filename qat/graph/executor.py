@@ -200,6 +200,10 @@ class Training(Executor):
 class Calibration(Executor):
     """Runs in float, and shows the data to the observers."""
 
+    def __init__(self, runtime: Runtime, scope: Scope, searched: set[Quantizer] | None = None) -> None:
+        super().__init__(runtime, scope)
+        self.searched = set() if searched is None else searched  # computed weights that earlier batches have shown
+
     def find(self, key: tuple[str, str, str], scope: Scope, op: ops.Op, operands: list[Tensor]) -> Site | None:
         table = self.runtime.sites
         site = table.exact(key, scope, self.count(key))
@@ -207,13 +211,21 @@ class Calibration(Executor):
             table.incomplete = True
         return site
 
+    def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+        assert self.scope is not None
+        if self.runtime.sites.stranded(self.scope.path, self.counts):
+            self.runtime.sites.incomplete = True
+        return result
+
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         quantizer.observe(x)
         return x
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not quantizer.read_at_step:
+        if not quantizer.read_at_step and quantizer not in self.searched:
             quantizer.observe(quantizer.scaled(weight))
+            if quantizer.table is not None and not quantizer.table.observer.extrema_only:
+                self.searched.add(quantizer)  # a search is slow, and the next batch would give the same range
         return weight
 
     def resized_weight(self, quantizer: WeightQuantizer, weight: Tensor) -> Tensor:
@@ -226,6 +238,11 @@ class Evaluation(Executor):
     A layer with a folded BatchNorm runs on its folded codes divided by the norm's gain, and the norm then runs with
     the rounded bias. The result is the folded layer's, and each module still returns what its name says.
     """
+
+    def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+        if self.scope is not None and not torch.compiler.is_compiling():
+            self.runtime.sites.check_path(self.scope.path, self.counts)
+        return result
 
     def require(self, quantizer: Quantizer) -> None:
         if not quantizer.ready:

@@ -17,6 +17,7 @@ from qat.graph.dataflow import Dataflow, Node
 from qat.graph.executor import Calibration
 from qat.graph.plan import Plan
 from qat.graph.planner import make_plan
+from qat.graph.ranges import Quantizer
 from qat.graph.recording import Recorder, untouched
 from qat.graph.runtime import Runtime
 
@@ -118,11 +119,12 @@ def calibrate(runtime: Runtime, runs: Iterable[Run]) -> None:
     runtime.read_gains()
     _clear_pending(runtime)
     extended, count = False, 0
+    searched: set[Quantizer] = set()
     try:
         for run in runs:
             count += 1
             saved = [(tensor, tensor.clone()) for table in runtime.tables for tensor, _ in table.observer.pending()]
-            if not _observe(runtime, run):
+            if not _observe(runtime, run, searched):
                 # Without their sites, this batch's values may have gone to other observers.
                 for tensor, before in saved:
                     tensor.copy_(before)
@@ -130,7 +132,7 @@ def calibrate(runtime: Runtime, runs: Iterable[Run]) -> None:
                 flow.add(_record(runtime, run))
                 _extend(runtime, flow)
                 extended = True
-                _observe(runtime, run)
+                _observe(runtime, run, searched)
         counts, flags = zip(*distributed.from_all_ranks((count, extended)), strict=True)
         if not any(counts):
             raise QatError("qat.calibrate got no batches. Was the iterator already used up?")
@@ -145,10 +147,10 @@ def calibrate(runtime: Runtime, runs: Iterable[Run]) -> None:
     runtime.restart_ranges()
 
 
-def _observe(runtime: Runtime, run: Run) -> bool:
+def _observe(runtime: Runtime, run: Run, searched: set[Quantizer]) -> bool:
     """Whether the plan had every op of this pass."""
     runtime.sites.incomplete = False
-    with untouched(runtime.model, training=False), executing(runtime, partial(Calibration, runtime)):
+    with untouched(runtime.model, training=False), executing(runtime, partial(Calibration, runtime, searched=searched)):
         run()
     return not runtime.sites.incomplete
 

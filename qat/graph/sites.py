@@ -59,6 +59,7 @@ class Site:
 class SiteTable:
     def __init__(self, plan: Plan, flow: Dataflow, config: QuantConfig, quantizers: list[Quantizer]) -> None:
         self.config = config
+        self.flow = flow
         self.all = [Site(site, quantizers) for site in plan.sites]
         # The sites of the first, second, ... time that one expression runs. None stands for an op left in float.
         self.by_key: dict[Key, list[Site | None]] = {}
@@ -74,6 +75,7 @@ class SiteTable:
         self.unplanned: dict[Key, str] = {}  # ops that should be sites but ran in float, and a name for each
         self._borrowed: set[Key] = set()
         self._constant_keys: set[Key] = set()
+        self._checked: dict[tuple[str, int], list[Site]] = {}
         self.incomplete = False  # calibration has met an op that is not in the plan
 
     def bind(self, modules: dict[str, nn.Module]) -> None:
@@ -103,14 +105,55 @@ class SiteTable:
         ):
             calls = self.by_key[planned[0]]  # the one use of a leaf such as nn.ReLU, reached from another line
         elif not self._is_harmless(key, scope, op, operands):
-            name = f"{path}:{kind}" + (f" ({expression})" if expression else "")
-            if self.config.strict:
-                raise QatError(f"{name} would run in float, which strict forbids. It {UNPLANNED}.")
-            self.unplanned[key] = name
-            warnings.warn(f"{name} runs in float. It {UNPLANNED}.", QatWarning, stacklevel=2)
+            self._list_as_float(key, f"{path}:{kind}" + (f" ({expression})" if expression else ""))
         self._borrowed.add(key)
         self.by_key[key] = calls or [None]
         return self.by_key[key]
+
+    def _list_as_float(self, key: Key, name: str) -> None:
+        if self.config.strict:
+            raise QatError(f"{name} would run in float, which strict forbids. It {UNPLANNED}.")
+        if key not in self.unplanned:
+            self.unplanned[key] = name
+            warnings.warn(f"{name} runs in float. It {UNPLANNED}.", QatWarning, stacklevel=2)
+
+    def stranded(self, path: str, counts: dict[Key, int]) -> list[Site]:
+        """The sites of an eval call of module `path` that ran without the site that was to quantize for them.
+
+        That happens on a path that leaves out a recorded op, such as a ReLU behind an `if`.
+        """
+        signature = path, hash(frozenset(counts.items()))
+        if signature not in self._checked:
+            nodes = self.flow.nodes
+            ran = [site for key, count in counts.items() for site in self.by_key.get(key, ())[:count] if site]
+            keys = {site.plan.node for site in ran}
+
+            def is_missing(key: str) -> bool:
+                node = nodes.get(key)
+                inside = node is not None and f"{node.path}.".startswith(f"{path}." if path else "")
+                return node is not None and inside and node.known and not (node.outside or key in keys)
+
+            def is_stranded(site: Site) -> bool:
+                node, follower = nodes[site.plan.node], site.plan.fused_with
+                if follower is not None and not node.returned and is_missing(self.all[follower].plan.node):
+                    return True
+                relied_on = [
+                    operand.sources
+                    for slot, operand in enumerate(node.operands)
+                    if site.weights and slot not in (*site.plan.inputs, *site.plan.weights, site.bias_slot)
+                ]
+                return any(
+                    sources and all(is_missing(key) and not nodes[key].returned for key in sources)
+                    for sources in relied_on
+                    if self.config.resolve(node.path, node.kind).input_activation
+                )
+
+            self._checked[signature] = [site for site in ran if is_stranded(site)]
+        return self._checked[signature]
+
+    def check_path(self, path: str, counts: dict[Key, int]) -> None:
+        for site in self.stranded(path, counts):
+            self._list_as_float((site.name, site.plan.kind, ""), f"A path through {site.name}")
 
     def ran_in_float(self, key: Key, result: Any) -> None:
         if key in self._constant_keys and isinstance(result, Tensor):
