@@ -9,7 +9,7 @@ from qat.config import QuantConfig, get_config
 from qat.errors import ConfigError
 from qat.report.bench import Bench
 from qat.report.contents import Finding
-from qat.report.symptoms import SYMPTOMS, Case, Remedy, Symptom, coarse_grids
+from qat.report.symptoms import POOR_DB, SYMPTOMS, Case, Remedy, Symptom, coarse_grids
 from qat.report.text import counted, some
 
 _GOOD_DB = 30  # above this, only severe symptoms matter
@@ -24,11 +24,15 @@ def find(case: Case, bench: Bench | None) -> list[Finding]:
     is_good = sqnr is None or sqnr >= _GOOD_DB
     ranked: list[tuple[bool, float, Finding]] = []
     for diagnose in SYMPTOMS:
-        if diagnose is coarse_grids and any(severe or gain >= _CLEAR_GAIN_DB for severe, gain, _ in ranked):
+        offered = [finding for *_, finding in ranked]
+        if diagnose is coarse_grids and any(_may_suffice(finding) for finding in offered):
             break
         for symptom in diagnose(case):
             if is_good and not symptom.severe:
                 continue
+            if not symptom.severe:
+                repeated = [tuple(finding["overrides"]) for finding in offered if finding["overrides"]]
+                symptom.remedies[:] = [remedy for remedy in symptom.remedies if remedy.overrides not in repeated]
             remedy, after = _best_remedy(case.runtime.config, symptom, bench)
             gain = 0.0 if before is None or after is None else after - before
             if symptom.severe or gain >= _LEAST_GAIN_DB:
@@ -40,6 +44,11 @@ def find(case: Case, bench: Bench | None) -> list[Finding]:
     # More bits everywhere gain the most, and are the last resort.
     ranked.sort(key=lambda item: (item[2]["kind"] != "coarse_grids", *item[:2]), reverse=True)
     return [*_set_up_faults(case), *(finding for *_, finding in ranked)]
+
+
+def _may_suffice(finding: Finding) -> bool:
+    after = finding["sqnr_after"]
+    return bool(finding["overrides"]) if after is None else after >= POOR_DB
 
 
 def _best_remedy(config: QuantConfig, symptom: Symptom, bench: Bench | None) -> tuple[Remedy, float | None]:

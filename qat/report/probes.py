@@ -66,25 +66,27 @@ class OnlySites(Evaluation):
         return function(*args, **kwargs)
 
 
-class OnlyWeights(Evaluation):
-    """Biases count as weights."""
-
-    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
-        return x
-
-
-class OnlyActivations(Evaluation):
-    def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return weight
-
-    def resized_weight(self, quantizer: WeightQuantizer, weight: Tensor) -> Tensor:
-        return weight
+class _FloatBiases(Evaluation):
+    """A bias's grid comes from both the input's and the weight's, so its rounding is the fault of neither alone."""
 
     def bias(self, site: Site, bias: Tensor) -> Tensor:
         return bias
 
     def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
         return function(*args, **kwargs)
+
+
+class OnlyWeights(_FloatBiases):
+    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        return x
+
+
+class OnlyActivations(_FloatBiases):
+    def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return weight
+
+    def resized_weight(self, quantizer: WeightQuantizer, weight: Tensor) -> Tensor:
+        return weight
 
 
 class Recalibration(Calibration):

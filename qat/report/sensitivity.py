@@ -53,7 +53,8 @@ def by_layer(bench: Bench, passes: int) -> list[LayerRow]:
             rows += [LayerRow(layer=name, sqnr=value, alone=True) for name, value in own.items() if value is not None]
         else:
             rows += [LayerRow(layer=name, sqnr=sqnr, alone=len(group) == 1) for name in group]
-    return sorted(rows, key=lambda row: (not row["alone"], row["sqnr"]))
+    # A layer that was measured in a group ranks as if the group's noise were shared evenly.
+    return sorted(rows, key=lambda row: row["sqnr"] + (0 if row["alone"] else 10 * math.log10(size)))
 
 
 def _ran(bench: Bench, site: Site) -> bool:

@@ -17,7 +17,7 @@ from qat.report.text import counted, decibels, interval, percent, some
 
 _ABSURD = 1e6  # no healthy activation is this large
 _PROBABILITIES = ("softmax", "sigmoid", "exp")  # most of their values are meant to be near zero
-_POOR_DB = 20
+POOR_DB = 20
 _FIFTH_DB = 7  # a part this far above the whole makes a fifth of its noise
 
 
@@ -220,7 +220,7 @@ def sensitive_layers(case: Case) -> Iterator[Symptom]:
 
 def coarse_grids(case: Case) -> Iterator[Symptom]:
     contents, config = case.contents, case.runtime.config
-    if contents.sqnr is None or contents.sqnr >= _POOR_DB:
+    if contents.sqnr is None or contents.sqnr >= POOR_DB:
         return
     parts = contents.sqnr_by_part or {"weights" if case.runtime.weights else "activations": contents.sqnr}
     worse = min(parts, key=parts.__getitem__)
@@ -232,7 +232,7 @@ def coarse_grids(case: Case) -> Iterator[Symptom]:
     if worse == "weights" and spec.granularity == "tensor":
         remedies.insert(0, Remedy("Use per-channel weights.", ("weight.granularity=channel",)))
     if spec.bits < 16:
-        advice = f"If training does not win the accuracy back, give them {_wider(spec.bits)} bits."
+        advice = f"If the accuracy after training is too low, give them {_wider(spec.bits)} bits."
         remedies.append(Remedy(advice, (f"{part}.bits={_wider(spec.bits)}",)))
     message = f"The {spec.bits}-bit {worse} alone bring the output down to {decibels(parts[worse])}."
     yield Symptom("coarse_grids", [], set(), message, remedies)

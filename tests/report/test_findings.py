@@ -148,6 +148,14 @@ def test_noise_from_everywhere_names_the_coarse_part(name, part):
     assert sqnr(exact(x), mended(x)) > sqnr(exact(x), model(x)) + 2
 
 
+def test_a_remedy_that_falls_short_is_followed_by_one_that_does_not():
+    (x,) = vectors(1, 4000)
+    x[0, 0] = 1e3
+    first, *_, last = qat.report(quantized(mlp(), config("a3w8"), [x]), [x[1:]]).findings
+    assert first["kind"] == "outliers" and first["sqnr_before"] + 3 < first["sqnr_after"] < 20
+    assert last["overrides"] == ["activation.bits=8"] and last["sqnr_after"] > 20
+
+
 def test_no_override_is_one_that_the_target_refuses():
     settings = config("a8w8", target="xnnpack")
     exact = fragile("middle")

@@ -78,7 +78,7 @@ def test_few_passes_still_find_the_worst_layer():
     fixed = len(calls)
     layers = qat.report(model, batches, sensitivity_passes=10).layers
     assert len(calls) - 2 * fixed <= 10 and len(layers) == 24
-    assert (layers[0]["layer"], layers[0]["alone"], layers[-1]["alone"]) == ("7.fc", True, False)
+    assert (layers[0]["layer"], layers[0]["alone"]) == ("7.fc", True) and sum(row["alone"] for row in layers) == 5
 
 
 def test_forward_may_return_a_loss_or_nothing():
