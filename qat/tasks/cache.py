@@ -61,7 +61,7 @@ def float_key(job: Job, module: LightningModule, data: LightningDataModule) -> s
     weights = hashlib.sha256()
     for tensor in (*module.parameters(), *module.buffers()):
         if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta):
-            weights.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            weights.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     classes = {base for part in (data, *module.modules()) for base in type(part).__mro__}
     names = {base.__module__ for base in classes} | {text.rpartition(".")[0] for text in _texts(settings)}
     return _digest(settings, _file_stamps(settings), weights.hexdigest(), _sources(names), versions())

@@ -55,11 +55,11 @@ class CallRecorder(Callback):
         self._inside = False
         self._watching = ExitStack()
 
-    def _start(self, trainer: Trainer, module: LightningModule, *_: Any, **__: Any) -> None:
+    def _start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         if len(self.steps) < self._limit:
             self.steps.append([])
             # Not hooks: steps often call `self.forward(x)`, which runs none.
-            for path, part in module.named_modules():
+            for path, part in pl_module.named_modules():
                 if next(part.parameters(), None) is not None:
                     self._watching.enter_context(forward_replaced(part, self._recording(path, part.forward)))
 

@@ -59,7 +59,7 @@ class PhaseCheckpoint(Checkpoint):
             "finished": finished,
             "lineage": self.lineage,
             "precision": self.job.precision.to_dict(),
-            "settings": _training_settings(self.job),
+            "settings": _training_settings(self.job, self.phase),
         }
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -104,12 +104,12 @@ def load_float_weights(module: LightningModule, path: str | Path) -> None:
 def pick_up(job: Job, path: Path, module: LightningModule, lineage: str) -> Start:
     """Check a checkpoint against the job, and take the finished phases that lie beside it into the job's folder.
 
-    Without a precision of its own on the command line, the job takes the checkpoint's.
+    Without a precision of its own on the command line, the job takes that of a quantized checkpoint.
     """
     checkpoint = read(path)
     entry = checkpoint.get(_ENTRY)
     if entry:
-        _compare_settings(job, path, entry["settings"])
+        _compare_settings(path, entry["settings"], _training_settings(job, entry["phase"]), job)
     qat.load(module, checkpoint["state_dict"])
     runtime = runtime_of(module)
     if entry:
@@ -121,17 +121,9 @@ def pick_up(job: Job, path: Path, module: LightningModule, lineage: str) -> Star
     else:
         raise ConfigError(f"ckpt_path: {path} is not from a run of this command. Start from it with float.checkpoint=.")
 
-    chosen = mentions(job.arguments, "precision", "target", "experiment")
-    if not chosen:
-        job.precision = stored
-    elif start.phase != "float" and replace(stored, mode=job.precision.mode) != job.precision:
-        names = [f"{config.name} for {config.target.name}" for config in (stored, job.precision)]
-        raise ConfigError(
-            f"ckpt_path: {path} was trained as {names[0]}, but this run asks for {names[1]}"
-            f"{' with other settings' * (names[0] == names[1])}. Leave precision and target out to go on as it was, "
-            "or start a new run from its weights with float.checkpoint= in place of ckpt_path=."
-        )
-
+    # A float model is shared by runs of all precisions.
+    if start.phase != "float":
+        _adopt_precision(job, path, stored)
     for phase in PHASES[: PHASES.index(start.phase)]:
         if is_finished_phase(sibling := path.with_name(f"{phase}.ckpt"), phase, start.lineage):
             link(sibling, job.checkpoint(phase))
@@ -144,6 +136,18 @@ def pick_up(job: Job, path: Path, module: LightningModule, lineage: str) -> Star
     return replace(start, path=job.checkpoint("last"))
 
 
+def _adopt_precision(job: Job, path: Path, stored: QuantConfig) -> None:
+    if not mentions(job.arguments, "precision", "target", "experiment"):
+        job.precision = stored
+    elif replace(stored, mode=job.precision.mode) != job.precision:
+        trained, asked = (f"{config.name} for {config.target.name}" for config in (stored, job.precision))
+        raise ConfigError(
+            f"ckpt_path: {path} was trained as {trained}, but this run asks for {asked}"
+            f"{' with other settings' * (trained == asked)}. Leave precision and target out to go on as it was, "
+            "or start a new run from its weights with float.checkpoint= in place of ckpt_path=."
+        )
+
+
 def is_finished_phase(path: Path, phase: str, lineage: str) -> bool:
     try:
         entry = read(path, lazy=True).get(_ENTRY, {})
@@ -152,15 +156,14 @@ def is_finished_phase(path: Path, phase: str, lineage: str) -> bool:
     return (entry.get("phase"), entry.get("lineage"), entry.get("finished")) == (phase, lineage, True)
 
 
-def _training_settings(job: Job) -> dict[str, str]:
+def _training_settings(job: Job, phase: str) -> dict[str, str]:
     """As text, to be compared and shown. Nothing in a checkpoint is ever imported."""
-    sections = ("model", "data", "float", "qat")
+    sections = ("model", "data", "float", "qat") if phase == "qat" else ("model", "data", "float")
     flat = {f"{section}.{key}": str(value) for section in sections for key, value in job.settings[section].items()}
     return {**flat, "seed": str(job.settings["seed"])}
 
 
-def _compare_settings(job: Job, path: Path, stored: dict[str, str]) -> None:
-    current = _training_settings(job)
+def _compare_settings(path: Path, stored: dict[str, str], current: dict[str, str], job: Job) -> None:
     changed = sorted(key for key in stored.keys() | current.keys() if stored.get(key) != current.get(key))
     fatal = [key for key in changed if key in _IDENTITY]
     listed = ", ".join(f"{key}={stored.get(key)} (now {current.get(key)})" for key in fatal or changed)

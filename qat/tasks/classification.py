@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from lightning import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
+from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 
 
@@ -40,7 +41,7 @@ class Classifier(LightningModule):
     def test_step(self, batch: Sequence[Tensor]) -> None:
         self._evaluate(batch, "test", self.test_accuracy)
 
-    def _evaluate(self, batch: Sequence[Tensor], split: str, accuracy: MulticlassAccuracy) -> None:
+    def _evaluate(self, batch: Sequence[Tensor], split: str, accuracy: Metric) -> None:
         inputs, labels = batch
         logits = self(inputs)
         accuracy.update(logits, labels)

@@ -20,6 +20,7 @@ _NOISE = (
     r".*The number of training batches .* is smaller than the logging interval",
     r".*isinstance\(treespec, LeafSpec\)",
     r".*but have no logger configured",
+    r"There is a wandb run already in progress",
 )
 _python_format = warnings.formatwarning
 
@@ -46,7 +47,7 @@ class EpochLines(Callback):
     """Progress for output that goes to a file, where a bar would leave thousands of lines."""
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        metrics = trainer.progress_bar_metrics or trainer.callback_metrics
+        metrics: dict[str, Any] = trainer.progress_bar_metrics or trainer.callback_metrics
         values = "".join(f"  {name} {float(value):.4g}" for name, value in list(metrics.items())[:6])
         total = f"/{trainer.max_epochs}" if (trainer.max_epochs or 0) > 0 else ""
         log.info(f"  epoch {trainer.current_epoch + 1}{total}  step {trainer.global_step}{values}")

@@ -101,7 +101,7 @@ class Job:
                     f"and {type(module).__name__} has neither. Add one and use it in configure_optimizers."
                 )
             return
-        lr = float_lr or lightning_getattr(module, name)
+        lr: Any = float_lr or lightning_getattr(module, name)
         lightning_setattr(module, name, (qat_lr or lr * _QAT_LR_SHARE) if phase == "qat" else lr)
 
     def trainer(self, **changes: Any) -> Trainer:

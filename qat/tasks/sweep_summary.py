@@ -155,11 +155,11 @@ def _plot(rows: list[Row], name: str, split: str, path: Path) -> None:
     # Rows of one size share a place on the x axis, so names go in the legend and not beside the points.
     for index, row in enumerate(rows):
         mean, spread = row.figure("final", split)
-        style = {"marker": "osD^v"[index // 10 % 5], "color": f"C{index % 10}", "linestyle": "", "capsize": 3}
-        named = len(rows) <= 20 or row.best
-        axes.errorbar(row.size, mean or 0, spread, label=f" {row.label[:70]}" if named else None, **style)
-    ring = {"s": 220, "facecolors": "none", "edgecolors": "black", "label": " best trade-offs"}
-    axes.scatter([row.size for row in best], front, **ring)
+        # The space keeps a name that starts with an underscore from being hidden.
+        label = f" {row.label[:70]}" if len(rows) <= 20 or row.best else None
+        marker = "osD^v"[index // 10 % 5]
+        axes.errorbar(row.size, mean or 0, spread, fmt=marker, color=f"C{index % 10}", capsize=3, label=label)
+    axes.scatter([row.size for row in best], front, 220, "none", edgecolors="black", label=" best trade-offs")
     floats = defaultdict(list)
     for run in (run for row in rows for run in row.runs):
         if (value := score(run, "float", split)) is not None:

@@ -116,9 +116,9 @@ class Training:
             log.info(f"{type(module).__name__} has no `lr` attribute to lower, so QAT uses its float learning rate.")
 
         config = {"float": "float", "calibrated": replace(job.precision, mode="calibrate"), "qat": job.precision}[phase]
-        captured = {"capture": True} if phase == "qat" and job.settings["capture"] else {}
+        capture = phase == "qat" and job.settings["capture"]
         checkpoints = PhaseCheckpoint(job, phase, self.lineage)
-        callbacks: list[Callback] = [qat.QuantizationAwareTraining(config, **captured), checkpoints]
+        callbacks: list[Callback] = [qat.QuantizationAwareTraining(config, capture=capture), checkpoints]
         shown = phase != "calibrated" and job.settings["trainer"].get("enable_progress_bar", True)
         bar = shown and sys.stdout.isatty() and not job.sweep  # parallel jobs would draw over each other
         if shown:

@@ -56,7 +56,7 @@ def test_a_finished_checkpoint_is_measured_without_training_at_its_own_precision
 
 def test_a_float_checkpoint_goes_on_at_another_precision():
     first = train(*RUN, folder="first")
-    second = train(*TINY, "ckpt_path=first/checkpoints/float.ckpt", "precision=a16w8")
-    assert second["precision"] == "a16w8"
+    second = train(*TINY, "ckpt_path=first/checkpoints/float.ckpt")
+    assert second["precision"] == "a8w8"
     assert second["stages"]["float"] == first["stages"]["float"]
     assert second["stages"]["qat"]["size_bytes"] > first["stages"]["qat"]["size_bytes"]
