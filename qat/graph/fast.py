@@ -148,10 +148,11 @@ class FastTraining(Training):
         if grids is None or x.device != grids.device:
             return None
         observe = self.observing and grids.observed
-        if observe and not grids.extrema_only:
-            if clip is not None:
+        if grids.observed and not grids.extrema_only:
+            if clip is not None:  # also in a recomputation, which must save what the first run saved
                 return None
-            quantizer.observe(x)
+            if observe:
+                quantizer.observe(x)
             observe = False
         return fused.activation(kernels, x, grids.ranges, quantizer.start, clip, observe, in_place, grids.learner)
 

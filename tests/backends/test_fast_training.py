@@ -86,7 +86,7 @@ def assert_same_training(model, backend, device, autocast=False):
 
 CONFIGS = {
     "observed": lambda: qat.get_config("a8w8"),
-    "per tensor": lambda: qat.get_config("a8w8", per_channel=False),
+    "per tensor": lambda: qat.get_config("a8w8", target="xnnpack", per_channel=False),
     "learned": lambda: qat.get_config("a8w8", overrides=LEARNED),
     "histogram": lambda: qat.get_config("a8w8", overrides=["activation.observer=histogram"]),
     "tokens": lambda: qat.get_config(
@@ -108,7 +108,7 @@ def test_the_same_under_autocast(config):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("config", ["observed", "learned"])
+@pytest.mark.parametrize("config", ["observed", "learned", "histogram"])
 def test_the_same_under_checkpointing(config, reentrant):
     model = prepared(CONFIGS[config]())
     model.wrap = lambda function, x: checkpoint(function, x, use_reentrant=reentrant)
@@ -128,7 +128,7 @@ def test_a_changed_layout_or_dtype_is_noticed():
 def mlp(depth):
     model = nn.Sequential(*[layer for _ in range(depth) for layer in (nn.Linear(8, 8), nn.ReLU())]).to(DEVICE)
     x = torch.randn(4, 8, device=DEVICE)
-    return qat.calibrate(qat.prepare(model, "a8w8", (x,)), [x]), x
+    return qat.calibrate(qat.prepare(model, qat.get_config("a8w8", target="xnnpack"), (x,)), [x]), x
 
 
 def test_all_weights_take_one_launch_each_way(monkeypatch):
@@ -145,8 +145,15 @@ def test_all_weights_take_one_launch_each_way(monkeypatch):
             launches.clear()
             model(x).sum().backward()
             qat.step(model)
-    del launches["_biases"]
-    assert launches == {"forward": 1, "backward": 1, "observe": 1, "_commit": 2, "_forward": 4, "_masked": 3}
+    assert launches == {
+        "forward": 1,
+        "backward": 1,
+        "observe": 1,
+        "_biases": 1,
+        "_commit": 2,
+        "_forward": 4,
+        "_masked": 3,
+    }
 
 
 def test_a_copy_reads_its_own_tensors():

@@ -168,9 +168,7 @@ def test_one_launch_commits_as_the_observer_does(spec, restart):
             table.observer.accumulate(x.to(DEVICE), (1, 3))
             with qat.set_backend(backend):
                 table.commit(restart)
-    # The interpreter has no fused multiply-add, which PyTorch's lerp uses.
-    rtol = 1e-4 if spec.observer == "moving_average" and DEVICE == "cpu" else 0
-    torch.testing.assert_close(*(dict(table.named_buffers()) for table in tables), rtol=rtol, atol=0)
+    torch.testing.assert_close(*(dict(table.named_buffers()) for table in tables), rtol=0, atol=0)
 
 
 # Shape, block, and whether it has multipliers.

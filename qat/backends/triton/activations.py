@@ -1,6 +1,6 @@
 """Kernels for activations with one stored range. They see any dense tensor as flat memory.
 
-A tile is [bytes of the mask, 8 elements]. Only the last tile of a tensor pays for bounds checks.
+A tile is [bytes of the mask, 8 elements].
 """
 
 import functools
@@ -26,20 +26,11 @@ def pack(inside: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _is_whole(size: tl.tensor) -> tl.tensor:
-    return (tl.program_id(0).to(tl.int64) + 1) * (_BYTES * 8) <= size
-
-
-@triton.jit
-def _places(size: tl.tensor, WHOLE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _places(size: tl.tensor) -> tuple[tl.tensor, ...]:
     """This tile's bytes and elements, and which of each exist."""
     byte = tl.program_id(0).to(tl.int64) * _BYTES + tl.arange(0, _BYTES)
     index = byte[:, None] * 8 + tl.arange(0, 8)[None, :]
-    if WHOLE:
-        byte_exists, exists = tl.full(byte.shape, 1, tl.int1), tl.full(index.shape, 1, tl.int1)
-    else:
-        byte_exists, exists = byte * 8 < size, index < size
-    return byte, byte_exists, index, exists
+    return byte, byte * 8 < size, index, index < size
 
 
 @triton.jit
@@ -56,44 +47,11 @@ def _clip(x: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tuple[tl.tenso
 
 
 @triton.jit
-def _forward_tile(
-    x_ptr: tl.tensor,
-    y_ptr: tl.tensor,
-    saved_ptr: tl.tensor,
-    size: tl.tensor,
-    scale: tl.tensor,
-    offset: tl.tensor,
-    min_ptr: tl.tensor,
-    max_ptr: tl.tensor,
-    nonfinite_ptr: tl.tensor,
-    QMIN: tl.constexpr,
-    QMAX: tl.constexpr,
-    SHIFT: tl.constexpr,
-    LOW: tl.constexpr,
-    HIGH: tl.constexpr,
-    OBSERVE: tl.constexpr,
-    SAVE: tl.constexpr,
-    WHOLE: tl.constexpr,
-) -> None:
-    byte, byte_exists, index, exists = _places(size, WHOLE)
-    given = tl.load(x_ptr + index, exists, other=0)
-    x, passes = _clip(given.to(tl.float32), LOW, HIGH)
-    _u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
-    tl.store(y_ptr + index, narrow(steps * scale, y_ptr.dtype.element_ty), exists)
-    if SAVE == "mask":
-        tl.store(saved_ptr + byte, pack(inside & passes), byte_exists)
-    if SAVE == "input":
-        tl.store(saved_ptr + index, given, exists)
-    if OBSERVE:
-        extend(min_ptr, max_ptr, nonfinite_ptr, x, exists)
-
-
-@triton.jit
 def _forward(
     x_ptr: tl.tensor,
     y_ptr: tl.tensor,
-    saved_ptr: tl.tensor,
     size: tl.tensor,
+    saved_ptr: tl.tensor,
     site: tl.tensor,
     scale_ptr: tl.tensor,
     offset_ptr: tl.tensor,
@@ -108,53 +66,26 @@ def _forward(
     OBSERVE: tl.constexpr,
     SAVE: tl.constexpr,
 ) -> None:
+    byte, byte_exists, index, exists = _places(size)
+    given = tl.load(x_ptr + index, exists, other=0)
     scale, offset = tl.load(scale_ptr + site), tl.load(offset_ptr + site)
-    operands = x_ptr, y_ptr, saved_ptr, size, scale, offset, min_ptr + site, max_ptr + site, nonfinite_ptr + site
-    if _is_whole(size):
-        _forward_tile(*operands, QMIN, QMAX, SHIFT, LOW, HIGH, OBSERVE, SAVE, True)
-    else:
-        _forward_tile(*operands, QMIN, QMAX, SHIFT, LOW, HIGH, OBSERVE, SAVE, False)
-
-
-@triton.jit
-def _masked_tile(
-    grad_ptr: tl.tensor, grad_x_ptr: tl.tensor, size: tl.tensor, mask_ptr: tl.tensor, WHOLE: tl.constexpr
-) -> None:
-    byte, byte_exists, index, exists = _places(size, WHOLE)
-    mask = tl.load(mask_ptr + byte[:, None], byte_exists[:, None], other=0).to(tl.int32)
-    grad = tl.load(grad_ptr + index, exists, other=0)
-    tl.store(grad_x_ptr + index, tl.where(mask & (1 << tl.arange(0, 8)) != 0, grad, tl.zeros_like(grad)), exists)
+    x, passes = _clip(given.to(tl.float32), LOW, HIGH)
+    if OBSERVE:
+        extend(min_ptr + site, max_ptr + site, nonfinite_ptr + site, x, exists)
+    _u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
+    tl.store(y_ptr + index, narrow(steps * scale, y_ptr.dtype.element_ty), exists)
+    if SAVE == "mask":
+        tl.store(saved_ptr + byte, pack(inside & passes), byte_exists)
+    if SAVE == "input":
+        tl.store(saved_ptr + index, given, exists)
 
 
 @triton.jit
 def _masked(grad_ptr: tl.tensor, grad_x_ptr: tl.tensor, size: tl.tensor, mask_ptr: tl.tensor) -> None:
-    if _is_whole(size):
-        _masked_tile(grad_ptr, grad_x_ptr, size, mask_ptr, True)
-    else:
-        _masked_tile(grad_ptr, grad_x_ptr, size, mask_ptr, False)
-
-
-@triton.jit
-def _learned_tile(
-    grad_ptr: tl.tensor,
-    x_ptr: tl.tensor,
-    grad_x_ptr: tl.tensor,
-    size: tl.tensor,
-    scale: tl.tensor,
-    offset: tl.tensor,
-    QMIN: tl.constexpr,
-    QMAX: tl.constexpr,
-    SHIFT: tl.constexpr,
-    LOW: tl.constexpr,
-    HIGH: tl.constexpr,
-    WHOLE: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    _byte, _byte_exists, index, exists = _places(size, WHOLE)
-    x, passes = _clip(tl.load(x_ptr + index, exists, other=0).to(tl.float32), LOW, HIGH)
-    grad = tl.load(grad_ptr + index, exists, other=0).to(tl.float32)
-    u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
-    tl.store(grad_x_ptr + index, narrow(tl.where(inside & passes, grad, 0.0), grad_x_ptr.dtype.element_ty), exists)
-    return tl.sum(grad * tl.where(inside, steps - u, steps)), tl.sum(tl.where(inside, 0.0, grad)) * scale
+    byte, byte_exists, index, exists = _places(size)
+    mask = tl.load(mask_ptr + byte[:, None], byte_exists[:, None], other=0).to(tl.int32)
+    grad = tl.load(grad_ptr + index, exists, other=0)
+    tl.store(grad_x_ptr + index, tl.where(mask & (1 << tl.arange(0, 8)) != 0, grad, tl.zeros_like(grad)), exists)
 
 
 @triton.jit
@@ -175,15 +106,17 @@ def _learned(
     HIGH: tl.constexpr,
     SUMS: tl.constexpr,
 ) -> None:
-    operands = grad_ptr, x_ptr, grad_x_ptr, size, tl.load(scale_ptr + site), tl.load(offset_ptr + site)
-    if _is_whole(size):
-        grad_scale, grad_offset = _learned_tile(*operands, QMIN, QMAX, SHIFT, LOW, HIGH, True)
-    else:
-        grad_scale, grad_offset = _learned_tile(*operands, QMIN, QMAX, SHIFT, LOW, HIGH, False)
+    _byte, _byte_exists, index, exists = _places(size)
+    x, passes = _clip(tl.load(x_ptr + index, exists, other=0).to(tl.float32), LOW, HIGH)
+    grad = tl.load(grad_ptr + index, exists, other=0).to(tl.float32)
+    scale, offset = tl.load(scale_ptr + site), tl.load(offset_ptr + site)
+    u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
+    tl.store(grad_x_ptr + index, narrow(tl.where(inside & passes, grad, 0.0), grad_x_ptr.dtype.element_ty), exists)
     if SUMS > 0:
-        tl.atomic_add(gradient_ptr + site, grad_scale, sem="relaxed")
+        tl.atomic_add(gradient_ptr + site, tl.sum(grad * tl.where(inside, steps - u, steps)), sem="relaxed")
     if SUMS > 1:
-        tl.atomic_add(gradient_ptr + ranges + site, grad_offset, grad_offset != 0, sem="relaxed")
+        clamped = tl.sum(tl.where(inside, 0.0, grad))
+        tl.atomic_add(gradient_ptr + ranges + site, clamped * scale, clamped != 0, sem="relaxed")
 
 
 def _constants(qmin: int, qmax: int, shift: float, clip: Clip) -> dict[str, float | None]:
@@ -194,16 +127,16 @@ def _constants(qmin: int, qmax: int, shift: float, clip: Clip) -> dict[str, floa
 @functools.cache
 def _forward_kernel(qmin: int, qmax: int, shift: float, clip: Clip, observe: bool, save: str) -> Kernel:
     return kernel(
-        _forward, 3 if save == "input" else 2, **_constants(qmin, qmax, shift, clip), OBSERVE=observe, SAVE=save
+        _forward, 4 if save == "input" else 3, **_constants(qmin, qmax, shift, clip), OBSERVE=observe, SAVE=save
     )
 
 
 @functools.cache
 def _learned_kernel(qmin: int, qmax: int, shift: float, clip: Clip, sums: int) -> Kernel:
-    return kernel(_learned, 3, **_constants(qmin, qmax, shift, clip), SUMS=sums)
+    return kernel(_learned, 4, **_constants(qmin, qmax, shift, clip), SUMS=sums)
 
 
-_masked_kernel = kernel(_masked, 2)
+_masked_kernel = kernel(_masked, 3)
 
 
 def activation(x: Tensor, y: Tensor, ranges: Ranges, site: int, clip: Clip, observe: bool, save: str) -> Tensor:
@@ -213,7 +146,7 @@ def activation(x: Tensor, y: Tensor, ranges: Ranges, site: int, clip: Clip, obse
     else:
         saved = torch.empty_like(x) if save == "input" else x
     launch = _forward_kernel(spec.qmin, spec.qmax, spec.zero_point_shift, clip, observe, save)
-    launch(-(-size // _TILE), x, y, saved, size, site, *ranges[1:6])
+    launch(-(-size // _TILE), x, y, size, saved, site, *ranges[1:6])
     return saved
 
 

@@ -10,13 +10,32 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 
 
 @triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a * b + c in float32, rounded once."""
+    a, b = tl.broadcast(a, b)
+    if _INTERPRETED:  # which rounds the product too
+        result = (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.float32)
+    else:
+        result = tl.fma(a, b, c)
+    return result
+
+
+@triton.jit
 def divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """IEEE division. Triton's `/` is approximate in float32, and would break ties differently."""
+    """IEEE division of many values by few scales. Triton's `/` is approximate, and would break ties differently.
+
+    `div_rn` on each element takes 14 instructions and a branch, more than a kernel can hide behind its memory traffic.
+    Multiplying by the correctly rounded reciprocal, then correcting once by the exact remainder, gives the correctly
+    rounded quotient too (Markstein's iteration), unless it lies far below one step or far beyond any grid.
+    """
     if x.dtype == tl.float32:
-        # A dividend of zero sends the whole warp through the GPU's slow division routine, and ReLU makes many.
-        zero = x == 0
-        dividend, divisor = tl.broadcast(tl.where(zero, 1.0, x), scale)
-        quotient = tl.where(zero, x, tl.math.div_rn(dividend, divisor))
+        # A power of two keeps the remainder and the reciprocal from underflowing.
+        power = tl.where(tl.abs(scale) < 2.0**-60, 2.0**80, tl.where(tl.abs(scale) > 2.0**100, 2.0**-64, 1.0))
+        x, scale = x * power, scale * power
+        reciprocal = tl.math.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+        estimate = x * reciprocal
+        corrected = fma(fma(estimate, -scale, x), reciprocal, estimate)
+        quotient = tl.where(tl.abs(estimate) < float("inf"), corrected, estimate)
     else:
         quotient = x / scale
     return quotient
@@ -85,15 +104,15 @@ def cover(
     one = tl.full(lo.shape, 1.0, tl.float32)
     MIDDLE: tl.constexpr = (QMIN + QMAX + 1) // 2 if QMIN + QMAX >= -1 else -((-QMIN - QMAX - 1) // 2)
     if MAPPING == "affine":
-        scale = divide(hi * 0.5 - lo * 0.5, one * ((QMAX - QMIN) / 2))
+        scale = tl.math.div_rn(hi * 0.5 - lo * 0.5, one * ((QMAX - QMIN) / 2))
     elif MAPPING == "symmetric":
-        scale = divide(tl.maximum(-lo, hi), one * ((QMAX - QMIN) / 2))
+        scale = tl.math.div_rn(tl.maximum(-lo, hi), one * ((QMAX - QMIN) / 2))
     else:
         below, above = tl.maximum(one * (MIDDLE - QMIN - SHIFT), 0.5), tl.maximum(one * (QMAX - MIDDLE + SHIFT), 0.5)
-        scale = tl.maximum(divide(-lo, below), divide(hi, above))
+        scale = tl.maximum(tl.math.div_rn(-lo, below), tl.math.div_rn(hi, above))
     scale = clamp(scale, tl.maximum(one * FLOOR, 1.1754943508222875e-38), 3.4028234663852886e38)
     if MAPPING == "affine":
-        zero_point = clamp(QMIN + round_half_even(SHIFT - divide(lo, scale)), one * QMIN, one * QMAX)
+        zero_point = clamp(QMIN + round_half_even(SHIFT - tl.math.div_rn(lo, scale)), one * QMIN, one * QMAX)
     else:
         zero_point = one * MIDDLE
     return scale, -zero_point

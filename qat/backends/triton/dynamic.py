@@ -62,7 +62,7 @@ def spec_constants(spec: Spec) -> dict[str, str | float]:
 @functools.cache
 def _kernel(spec: Spec, width: int) -> Kernel:
     span = min(triton.next_power_of_2(width // 8), 256)
-    return kernel(_dynamic, 2, **spec_constants(spec), ROW_BYTES=width // 8, ROWS=256 // span, BYTES=span)
+    return kernel(_dynamic, 2, 4, **spec_constants(spec), ROW_BYTES=width // 8, ROWS=256 // span, BYTES=span)
 
 
 def dynamic(x: Tensor, y: Tensor, spec: Spec, width: int) -> Tensor:

@@ -83,7 +83,7 @@ class Kernel:
 
 
 @functools.cache
-def kernel(function: Any, varying: int, warps: int = 4, **constants: Any) -> Kernel:
+def kernel(function: Any, varying: int, warps: int = 8, **constants: Any) -> Kernel:
     return Kernel(function, varying, warps, constants)
 
 

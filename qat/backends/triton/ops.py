@@ -63,14 +63,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(x, scale.detach().clone(), offset.detach().clone())
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    needs = ctx.needs_input_grad[1:4]
+def _gradients(ctx: Any, grad: Tensor, needs_scale: bool, needs_offset: bool) -> list[Tensor]:
     operands = *(tensor.detach() for tensor in ctx.saved_tensors), *ctx.grid
-    grads = list(_backward(ctx.function, grad.detach(), *operands, *needs[1:]))
+    grads = list(_backward(ctx.function, grad.detach(), *operands, needs_scale, needs_offset))
     if torch.is_grad_enabled():
         # A gradient penalty differentiates the input's gradient again, and that is linear in `grad`.
-        slope = _backward(ctx.function, torch.ones_like(grad), *operands, False, False)[0]
-        grads[0] = grad * slope
+        grads[0] = grad * _backward(ctx.function, torch.ones_like(grad), *operands, False, False)[0]
+    return grads
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    needs = ctx.needs_input_grad[1:4]
+    grads = _gradients(ctx, grad, *needs[1:])
     return None, *(g if needed else None for g, needed in zip(grads, needs, strict=True)), None, None, None, None, None
 
 
@@ -80,17 +84,14 @@ _forward.register_autograd(_differentiate, setup_context=_save)
 class _Observing(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, ranges: Ranges, blocks: list[int]) -> Tensor:
-        ctx.save_for_backward(x)
-        spec = ranges.spec
-        ctx.grid = ranges.scale.clone(), ranges.offset.clone(), spec.qmin, spec.qmax, blocks, spec.zero_point_shift
-        return blockwise.forward_observing(x, ranges, blocks)
+        spec, y = ranges.spec, blockwise.forward_observing(x, ranges, blocks)
+        grid = spec.qmin, spec.qmax, blocks, spec.zero_point_shift
+        _save(ctx, ("quantize_dequantize", x, ranges.scale, ranges.offset, *grid, x.dtype), y)
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        again, x = torch.is_grad_enabled(), ctx.saved_tensors[0].detach()
-        source = torch.ones_like(grad) if again else grad
-        result = blockwise.backward("quantize_dequantize", source, x, *ctx.grid, False, False)[0]
-        return grad * result if again else result, None, None
+        return _gradients(ctx, grad, False, False)[0], None, None
 
 
 def observing(x: Tensor, ranges: Ranges, block_size: BlockSize) -> Tensor | None:

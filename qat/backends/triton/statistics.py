@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qat.backends.operands import Ranges
-from qat.backends.triton.arithmetic import cover, extend
+from qat.backends.triton.arithmetic import cover, extend, fma
 from qat.backends.triton.dynamic import spec_constants
 from qat.backends.triton.launch import INTERPRETED, kernel
 
@@ -66,7 +66,7 @@ def _observe(
 
 @functools.cache
 def _resident_programs(device: torch.device) -> int:
-    return 8 * torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+    return 4 * torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
 def observe(x: Tensor, lo: Tensor, hi: Tensor, nonfinite: Tensor, site: int, counts: Tensor | None) -> None:
@@ -82,7 +82,7 @@ def observe(x: Tensor, lo: Tensor, hi: Tensor, nonfinite: Tensor, site: int, cou
 def _toward(old: tl.tensor, new: tl.tensor, SHARE: tl.constexpr) -> tl.tensor:
     """`torch.lerp`, rounded as it is."""
     share = tl.full(old.shape, SHARE, tl.float32)
-    return tl.fma(share, new - old, old) if SHARE < 0.5 else tl.fma(share - 1, new - old, new)
+    return fma(share, new - old, old) if SHARE < 0.5 else fma(share - 1, new - old, new)
 
 
 @triton.jit

@@ -141,7 +141,9 @@ def _weights(
     if ((weight_address | grad_address) & 15 | width & 7) == 0:
         first, second, finite = _span(tensors, grid, row, exists, width, JOB, SCALED, QMIN, QMAX, SHIFT, COLUMNS, True)
     else:
-        first, second, finite = _span(tensors, grid, row, exists, width, JOB, SCALED, QMIN, QMAX, SHIFT, COLUMNS, False)
+        first, second, finite = _span(
+            tensors, grid, row, exists, width, JOB, SCALED, QMIN, QMAX, SHIFT, COLUMNS // 8, False
+        )
 
     if JOB == "observe":
         if range_step == 0:
@@ -179,6 +181,7 @@ def weights(
     launch = kernel(
         _weights,
         1,
+        4,
         JOB=job,
         SUMS=sums,
         WEIGHT=_DTYPES[batch.dtype],

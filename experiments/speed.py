@@ -1,0 +1,231 @@
+"""Times a training step in float, with qat, and with whichever of torchao, AIMET and ModelOpt are installed.
+
+    python experiments/speed.py --out speed                 # everything that this machine can run
+    python experiments/speed.py --rows ResNet-50 --profile  # one row, and where its time goes
+
+Each row is a process. All set up at once, which takes longer than measuring; then they measure one at a time.
+"""
+
+import argparse
+import gc
+import json
+import multiprocessing
+import platform
+import statistics
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import speed_kernels
+import speed_report
+import torch
+from speed_models import PEERS, SCALING, WORKLOADS, Quantized, Workload, loss_of, ours
+
+import qat
+from qat import capture
+from qat.files import atomic_path
+
+STEPS_PER_SAMPLE = 3  # without waiting in between, so that the host can run ahead as it does in training
+KERNELS = "kernels"
+
+
+class Contender:
+    """One tool's model and optimizer. A step includes observing, the optimizer and `qat.step`."""
+
+    def __init__(self, workload: Workload, tool: Callable[..., Quantized] | None, x: torch.Tensor) -> None:
+        gc.collect()
+        before = _allocated(workload)
+        model, sample = workload.model(), x[:4].clone()
+        self.model, self.sites = Quantized(model, 0) if tool is None else tool(model, sample)
+        self.is_ours = qat.graph.runtime_of(self.model) is not None
+        self.workload, self.optimizer = workload, torch.optim.SGD(self.model.parameters(), 1e-4, momentum=0.9)
+        del model
+        for _ in range(2):  # compiles kernels
+            self.step(sample if x.ndim == 4 else sample[:, :64])
+        gc.collect()
+        self.resident = _allocated(workload) - before
+
+    def step(self, x: torch.Tensor) -> None:
+        with torch.autocast(x.device.type, torch.bfloat16, self.workload.bf16):
+            loss = loss_of(self.model(x), x)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.is_ours:
+            qat.step(self.model)
+
+    def peak_memory(self, x: torch.Tensor) -> int:
+        """As if the model were alone in its process."""
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        self.step(x)
+        return torch.cuda.max_memory_allocated() - before + self.resident + x.nbytes
+
+    def captured(self, x: torch.Tensor) -> Callable[[], None]:
+        """The whole step as one CUDA graph."""
+        try:
+            torch.cuda.set_sync_debug_mode("error")  # a plain error now is better than a broken capture
+            self.step(x)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            self.step(x)
+        return graph.replay
+
+
+def _allocated(workload: Workload) -> int:
+    return torch.cuda.memory_allocated() if workload.device == "cuda" else 0
+
+
+def _reason(error: Exception) -> dict[str, str]:
+    return {"error": f"{type(error).__name__}: {str(error).strip().splitlines()[0][:120]}"}
+
+
+def interleaved(steps: dict[str, Callable[[], Any]], rounds: int, device: str) -> dict[str, dict[str, Any]]:
+    """Each step's time, and its ratio to float's in the same round: medians, and the ratio's quartiles."""
+    wait = torch.cuda.synchronize if device == "cuda" else tuple
+    total: dict[str, list[float]] = {name: [] for name in steps}
+    host: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds + 1):
+        for name, step in steps.items():
+            wait()
+            start = time.perf_counter()
+            step()
+            host[name].append((time.perf_counter() - start) * 1e3)
+            for _ in range(STEPS_PER_SAMPLE - 1):
+                step()
+            wait()
+            total[name].append((time.perf_counter() - start) * 1e3 / STEPS_PER_SAMPLE)
+    results = {}
+    for name in steps:
+        low, ratio, high = statistics.quantiles([a / b for a, b in zip(total[name], total["float"], strict=True)][1:])
+        times = {"ms": statistics.median(total[name][1:]), "host_ms": statistics.median(host[name][1:])}
+        results[name] = {**times, "ratio": ratio, "quartiles": [low, high]}
+    return results
+
+
+def _device_profile(step: Callable[[], Any]) -> dict[str, tuple[int, float]]:
+    """The launches and milliseconds of each kernel in one step."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    events = sorted(profile.key_averages(), key=lambda event: -event.self_device_time_total)
+    return {f"{i} {e.key[:150]}": (e.count, e.self_device_time_total / 1e3) for i, e in enumerate(events[:60])}
+
+
+def set_up_row(name: str, options: argparse.Namespace) -> Callable[[], dict[str, Any]]:
+    workload = (WORKLOADS | SCALING)[name]
+    x, on_gpu = workload.batch(), workload.device == "cuda"
+    captures = on_gpu and workload.bf16 and name in WORKLOADS and name != "Llama"
+    tools: dict[str, Any] = {"float": None, "qat": ours}
+    if name in WORKLOADS:
+        tools |= {"qat, learned": partial(ours, learned=True)} | (PEERS if options.peers else {})
+    contenders, failures = {}, {}
+    for tool, quantize in tools.items():
+        try:
+            contenders[tool] = Contender(workload, quantize, x)
+        except Exception as error:
+            if tool not in PEERS:
+                raise
+            failures[tool] = _reason(error)
+    switched = Contender(workload, ours, x) if captures else None
+    if on_gpu:
+        torch.cuda.empty_cache()
+
+    def measure() -> dict[str, Any]:
+        for tool in [tool for tool in contenders if tool in PEERS]:
+            try:
+                contenders[tool].step(x)
+            except Exception as error:
+                failures[tool] = _reason(error)
+                del contenders[tool]
+        steps = {tool: partial(contender.step, x) for tool, contender in contenders.items()}
+        eager = interleaved(steps, options.rounds * (1 if on_gpu else 2), workload.device)
+        for tool, contender in contenders.items():
+            eager[tool] |= {"sites": contender.sites, "memory": contender.peak_memory(x) if on_gpu else None}
+        result = {"eager": eager | failures}
+        if options.profile and on_gpu:
+            result["profile"] = {
+                tool: _device_profile(steps[tool]) for tool in ("float", "qat", "qat, learned") if tool in steps
+            }
+        if switched is not None:
+            capture.enable(switched.model)
+            for _ in range(3):
+                switched.step(x)
+            graphs = {tool: contenders[tool].captured(x) for tool in ("float", "qat")}
+            result["captured"] = interleaved(
+                graphs | {"qat, switch": partial(switched.step, x)}, options.rounds, "cuda"
+            )
+            capture.disable(switched.model)
+            for tool in (tool for tool in contenders if tool in PEERS):
+                try:
+                    pair = {"float": graphs["float"], tool: contenders[tool].captured(x)}
+                    result["captured"][tool] = interleaved(pair, options.rounds, "cuda")[tool]
+                except Exception as error:
+                    result["captured"][tool] = _reason(error)
+                pair = {}
+        return result
+
+    return measure
+
+
+def set_up_kernels(options: argparse.Namespace) -> Callable[[], dict[str, Any]]:
+    speed_kernels.kernel_shares(2**22, 1, options.peers)  # compiles them
+    commit = speed_kernels.histogram_commit()
+    return lambda: speed_kernels.kernel_shares(2**29, options.rounds, options.peers) | {"histogram ranges ms": commit()}
+
+
+def run_row(name: str, options: argparse.Namespace, ready: Any, turn: Any) -> dict[str, Any]:
+    torch.set_num_threads(1)
+    try:
+        try:
+            measure = set_up_kernels(options) if name == KERNELS else set_up_row(name, options)
+        finally:
+            print(f"{name}: set up", flush=True)
+            ready.wait()
+        with turn:
+            try:
+                return measure()
+            finally:
+                del measure
+                gc.collect()
+                torch.cuda.empty_cache()
+                print(f"{name}: measured", flush=True)
+    except Exception as error:
+        traceback.print_exc()
+        return _reason(error)
+
+
+def main() -> None:
+    gpu = torch.cuda.is_available()
+    on_cpu = [name for name, workload in WORKLOADS.items() if workload.device == "cpu"]
+    names = [*WORKLOADS, *SCALING, KERNELS] if gpu else on_cpu
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rows", nargs="+", choices=names, default=names)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--no-peers", dest="peers", action="store_false")
+    parser.add_argument("--profile", action="store_true", help="add each GPU kernel's time to speed.json")
+    parser.add_argument("--out", type=Path, default=Path("outputs/speed"), help="for speed.json, .md and .png")
+    options = parser.parse_args()
+
+    machine = {"gpu": torch.cuda.get_device_name() if gpu else None, "python": platform.python_version()}
+    results: dict[str, Any] = {"machine": machine | {name: version(name) for name in ("torch", "numba")}, "rows": {}}
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(options.rows), context) as pool:
+        ready, turns = manager.Barrier(len(options.rows)), (manager.Lock(), manager.Lock())  # the GPU's and a core's
+        rows = {name: pool.submit(run_row, name, options, ready, turns[name in on_cpu]) for name in options.rows}
+        for name, row in rows.items():
+            results["rows"][name] = row.result()
+            with atomic_path(options.out / "speed.json") as path:
+                path.write_text(json.dumps(results, indent=1))
+    print(speed_report.write(results, options.out))
+
+
+if __name__ == "__main__":
+    main()

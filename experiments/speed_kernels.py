@@ -1,0 +1,94 @@
+"""The kernel rows of speed.py: each kernel's speed as a share of a device copy's."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from speed_models import PEERS, WORKLOADS
+
+import qat
+from qat.backends import fused, quantize_dequantize
+from qat.backends.operands import Ranges
+from qat.config import Spec
+from qat.graph import runtime_of
+
+WIDTH = 4096
+Case = tuple[str, float, Callable[[], Any], Callable[[], Any]]  # name, copies that it is due, what to time, set-up
+
+
+def _milliseconds(run: Callable[[], Any], reset: Callable[[], Any], repeats: int) -> float:
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats + 1)]
+    for start, end in events:
+        reset()
+        start.record()
+        run()
+        end.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in events[1:])
+
+
+def _cases(x: torch.Tensor, block: tuple[int, int] | None, peers: bool) -> Iterator[Case]:
+    shape = () if block is None else (len(x), WIDTH // block[1])
+    scale, offset = torch.rand(shape, device="cuda") * 0.01 + 0.02, torch.full(shape, 3.0, device="cuda")
+    ranges = Ranges(Spec(), scale, offset, *torch.zeros(3, *shape, device="cuda"))
+    leaves = x.detach().requires_grad_(), scale.detach().requires_grad_()
+    kernels, grad = fused.kernels_for(x), x.flip(0)
+
+    def empty_ranges() -> None:
+        ranges.pending_min.fill_(math.inf)
+        ranges.pending_max.fill_(-math.inf)
+
+    def observing() -> Any:
+        return kernels.observing(x, ranges, block) if block else fused.activation(kernels, x, ranges, 0, observe=True)
+
+    functions = {"": quantize_dequantize}
+    if peers and "AIMET" in PEERS:
+        from aimet_torch.quantization import affine, set_backend
+
+        set_backend("triton")
+        functions[", AIMET"] = lambda *operands: affine.quantize_dequantize(*operands[:5], block_size=operands[5])
+    yield "observing", 1, observing, empty_ranges
+    for tool, f in functions.items():
+        yield f"forward{tool}", 1, lambda f=f: f(x, scale, offset, -128, 127, block), tuple
+        yield (
+            f"both{tool}",
+            2.5,
+            lambda f=f: torch.autograd.grad(f(*leaves, offset, -128, 127, block), leaves, grad),
+            tuple,
+        )
+
+
+def kernel_shares(elements: int, repeats: int, peers: bool) -> dict[str, Any]:
+    shares: dict[str, Any] = {}
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        x = torch.randn(elements // WIDTH, WIDTH, device="cuda", dtype=dtype)
+        y, label = torch.empty_like(x), str(dtype).removeprefix("torch.")
+        copy = _milliseconds(lambda x=x, y=y: y.copy_(x), tuple, repeats)
+        shares[f"copy TB/s|{label}"] = 2 * x.nbytes / copy / 1e9
+        for granularity, block in (("tensor", None), ("channel", (1, WIDTH)), ("group", (1, 32))):
+            for name, copies, run, reset in _cases(x, block, peers):
+                shares[f"{name}|{label}|{granularity}"] = copies * copy / _milliseconds(run, reset, repeats)
+        observer = qat.observers.from_spec(Spec(observer="histogram"))
+        observer.allocate(1, "cuda")
+        for data, values in (("normal", x), ("after ReLU", x.relu())):
+            time = _milliseconds(lambda values=values, observer=observer: observer.accumulate(values), tuple, repeats)
+            shares[f"histogram copies|{label}|{data}"] = time / copy
+    return shares
+
+
+def histogram_commit() -> Callable[[], float]:
+    """A function that times the search for all activation ranges of ResNet-50, in milliseconds."""
+    workload = WORKLOADS["ResNet-50"]
+    x, config = workload.batch()[:8].clone(), qat.get_config("a8w8", overrides=["activation.observer=histogram"])
+    model = qat.calibrate(qat.prepare(workload.model(), config, (x,)), [x])
+    (table,) = (table for table in runtime_of(model).tables if not table.holds_weights)
+
+    def observe() -> None:
+        with torch.no_grad():
+            model(x)
+        torch.cuda.synchronize()
+
+    observe()
+    return lambda: _milliseconds(table.commit, observe, 5)
