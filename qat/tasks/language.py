@@ -1,0 +1,117 @@
+"""The LightningModule that fine-tunes a causal language model from transformers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from lightning import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor
+from torchmetrics.text import Perplexity
+
+from qat.errors import ConfigError
+from qat.tasks.lora import add_lora
+
+_WARM_UP = 0.05  # of the steps
+_NO_TARGET = -100
+
+
+def import_extra(name: str) -> ModuleType:
+    try:
+        return __import__(name)
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"Language models need {error.name}: pip install 'lightning-qat[llm]'") from None
+
+
+def pretrained_name(name: str | Path) -> str:
+    """A name on the Hugging Face Hub, or a folder."""
+    path = Path(name).expanduser()
+    if not path.is_dir() and (path.is_absolute() or str(name).startswith(".")):
+        raise ConfigError(f"{name} is no folder. Give a folder written by save_pretrained, or a name on the Hub.")
+    return str(path) if path.is_dir() else str(name)
+
+
+class CausalLM(LightningModule):
+    """Next-token cross-entropy on batches of token ids, with AdamW, a short warm-up and a cosine decay to zero.
+
+    Args:
+        name: A model on the Hugging Face Hub, or a folder.
+        lora_rank: Above 0, adapters of this rank are the only trained weights. See `add_lora` for the next two.
+        options: Further arguments of `from_pretrained`, such as `attn_implementation` or a dropout rate.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        lr: float = 1e-4,
+        weight_decay: float = 0.0,
+        lora_rank: int = 0,
+        lora_alpha: float | None = None,
+        lora_layers: Sequence[str] | str = (),
+        gradient_checkpointing: bool = False,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.lr = lr
+        self.weight_decay = weight_decay
+        # Most checkpoints are stored in bfloat16, which would round an optimizer's small steps away.
+        options = {"dtype": "float32", **(options or {})}
+        transformers = import_extra("transformers")
+        self.network = transformers.AutoModelForCausalLM.from_pretrained(pretrained_name(name), **options).train()
+        if getattr(self.network.config, "quantization_config", None):
+            raise ConfigError(f"{name} is already quantized. Start from the float model that it was made from.")
+        if lora_rank:
+            add_lora(self.network, lora_rank, alpha=lora_alpha, layers=lora_layers)
+        elif lora_alpha is not None or lora_layers:
+            raise ConfigError("lora_alpha and lora_layers need a lora_rank above 0.")
+        if gradient_checkpointing:
+            # transformers renamed the method during version 5.
+            enable = getattr(self.network, "activation_checkpointing_enable", None)
+            (enable or self.network.gradient_checkpointing_enable)({"use_reentrant": False})
+        self.positions = getattr(self.network.config.get_text_config(), "max_position_embeddings", None) or 0
+        self.val_perplexity = Perplexity(ignore_index=_NO_TARGET)
+        self.test_perplexity = Perplexity(ignore_index=_NO_TARGET)
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        if 0 < self.positions < input_ids.shape[-1]:
+            raise ConfigError(
+                f"The model has {self.positions} positions, and a sequence has {input_ids.shape[-1]} tokens. "
+                "Lower data.sequence_length."
+            )
+        return self.network(input_ids=input_ids, use_cache=False).logits
+
+    def _predict(self, input_ids: Tensor) -> tuple[Tensor, Tensor]:
+        # Shifting the targets rather than the logits saves a copy of the step's largest tensor.
+        return self(input_ids).float(), F.pad(input_ids[:, 1:], (0, 1), value=_NO_TARGET)
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        logits, targets = self._predict(batch)
+        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=_NO_TARGET)
+        self.log("train/loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: Tensor) -> None:
+        self._evaluate(batch, "val", self.val_perplexity)
+
+    def test_step(self, batch: Tensor) -> None:
+        self._evaluate(batch, "test", self.test_perplexity)
+
+    def _evaluate(self, batch: Tensor, split: str, perplexity: Perplexity) -> None:
+        perplexity.update(*self._predict(batch))
+        self.log(f"{split}/perplexity", perplexity, prog_bar=True, batch_size=len(batch))
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(trained, lr=self.lr, weight_decay=self.weight_decay)
+        steps = max(1, self.trainer.estimated_stepping_batches)
+        warm_up = max(1.0, _WARM_UP * steps)
+
+        def share(step: int) -> float:
+            return min(1.0, (step + 1) / warm_up) * (1 + math.cos(math.pi * step / steps)) / 2
+
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}

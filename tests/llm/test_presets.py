@@ -1,0 +1,55 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import qat
+from qat.graph import runtime_of
+from tests.llm.tiny import build, calibrated, logits
+
+ROUNDING = ("weight.observer=minmax", "weight.learned=false")
+
+
+def rounded(rows, bits, group):
+    """Min-max rounding, written out: whole steps around zero, or half steps at 2 bits."""
+    groups = rows.reshape(-1, group)
+    scale = groups.abs().amax(1, keepdim=True) / ((2**bits - 1) / 2)
+    shift = 0.5 if bits == 2 else 0.0
+    codes = (groups / scale - shift).round().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    return ((codes + shift) * scale).reshape(rows.shape)
+
+
+def rounded_copy(model, bits, group):
+    twin = copy.deepcopy(model).eval()
+    for module in twin.base_model.modules():
+        if isinstance(module, nn.Linear):
+            module.weight.data = rounded(module.weight.data, bits, group)
+        elif type(module).__name__ == "Conv1D":
+            module.weight.data = rounded(module.weight.data.T, bits, group).T.contiguous()
+    return twin
+
+
+@pytest.mark.parametrize("bits", [4, 3, 2])
+@pytest.mark.parametrize(("kind", "group"), [("llama", 128), ("gpt2", 32)])
+def test_a_preset_rounds_the_blocks_and_leaves_embeddings_and_head(kind, bits, group):
+    model = build(kind, **({"hidden_size": 128, "intermediate_size": 256} if group == 128 else {}))
+    expected = logits(rounded_copy(model, bits, group))
+    torch.testing.assert_close(logits(calibrated(model, f"w{bits}g{group}", *ROUNDING)), expected)
+
+
+def test_a8w4g32_rounds_each_token_that_enters_a_linear_layer():
+    model = build()
+    twin = rounded_copy(model, 4, 32)
+    for module in twin.base_model.modules():
+        if isinstance(module, nn.Linear):
+            module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0], 8, inputs[0].shape[-1]))
+    torch.testing.assert_close(logits(calibrated(model, "a8w4g32", *ROUNDING)), logits(twin))
+
+
+def test_an_indivisible_width_is_refused_with_the_ways_out():
+    model = build(intermediate_size=48)
+    with pytest.raises(qat.ConfigError, match=r"down_proj.weight sums over 48 .* weight.indivisible=channel"):
+        calibrated(model, "w4g32")
+    ranges = runtime_of(calibrated(model, "w4g32", "weight.indivisible=channel")).ranges()
+    assert ranges["model.layers.0.mlp.down_proj.weight"].scale.shape == (32, 1)
