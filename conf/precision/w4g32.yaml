@@ -6,7 +6,8 @@ preset:
     bits: 4
     mapping: symmetric
     group_size: 32
-    observer: minmax
+    observer: mse
+    learned: true
   rules:
     - op: embedding
       skip: true

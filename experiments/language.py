@@ -1,0 +1,290 @@
+"""How much of the perplexity that rounding loses does QAT win back, and how much does torchao's?
+
+    python experiments/language.py --model distilbert/distilgpt2 --text valid.txt --test test.txt
+
+Every run starts from the pretrained model, and takes the same batches for the same steps. Settings are chosen first,
+on the last tenth of --text, which no run trains on. Only the final runs see --test. Needs a GPU and torchao.
+"""
+
+import argparse
+import gc
+import json
+import logging
+import multiprocessing
+import statistics
+import time
+import warnings
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from lightning import Trainer, seed_everything
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers.pytorch_utils import Conv1D
+
+import qat
+from qat.tasks.language import CausalLM
+from qat.tasks.text import TextData
+
+Overrides = tuple[str, ...]
+Scores = dict[str, dict[str, float]]  # by what was measured, then by split
+
+IN_TORCHAO = ("w4g32", "w4g128", "w3g32", "w3g128")  # it has neither the half-step shift nor symmetric tokens
+RATES = (5e-5, 1e-4, 2e-4, 4e-4, 8e-4)
+SEARCH_SEED, SEEDS = 0, (1, 2, 3)
+LEAST_GAIN = 0.002  # the share of the perplexity that a method must save to be worth its cost
+
+# Spelled out, so that the search does not depend on what the presets took from it.
+PLAIN = (
+    "weight.observer=minmax",
+    "weight.learned=false",
+    "methods.oscillation=none",
+    "methods.distill=0",
+    "methods.quantized_share=1",
+    "schedule.start=0",
+)
+LEARNED = ("weight.observer=mse", "weight.learned=true")
+RANGES = (
+    (),
+    ("weight.learned=true", "methods.range_lr=1e-3"),
+    *((*LEARNED, f"methods.range_lr={rate}") for rate in ("3e-4", "1e-3", "3e-3", "1e-2")),
+)
+METHODS = (
+    ("methods.oscillation=freeze",),
+    ("methods.oscillation=dampen",),
+    ("methods.quantized_share=0.5",),
+    ("methods.distill=0.5",),
+    ("schedule.start=0.5",),
+    ("schedule.start=0.5", "methods.distill=1"),
+    ("schedule.start=0.7", "methods.distill=3"),
+)
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    text: str
+    test: str
+    steps: int
+    batch_size: int
+    sequence_length: int
+    backend: str
+
+
+@dataclass(frozen=True)
+class Run:
+    tool: str  # float, qat or torchao
+    lr: float
+    seed: int = SEARCH_SEED
+    precision: str = "w4g32"
+    overrides: Overrides = ()
+    rounded_to: tuple[str, ...] = ()  # precisions that a float run is also measured at, without training
+
+
+@cache
+def sequences(setup: Setup) -> dict[str, Tensor]:
+    data = TextData(setup.text, setup.model, test=setup.test, sequence_length=setup.sequence_length, held_out=0.1)
+    data.setup()
+    return data.sequences
+
+
+@torch.no_grad()
+def perplexity(task: CausalLM, rows: Tensor) -> float:
+    """What the task logs, without its metric's waits for the GPU, which are long where many runs share one."""
+    total = torch.zeros((), dtype=torch.float64, device=task.device)
+    for batch in rows.to(task.device).split(32):
+        targets = F.pad(batch[:, 1:], (0, 1), value=-100)
+        total += F.cross_entropy(task(batch).flatten(0, 1), targets.flatten(), reduction="sum")
+    return (total / rows[:, 1:].numel()).exp().item()
+
+
+def add_torchao(network: nn.Module, precision: str) -> None:
+    """torchao's QAT on the same grid and layers. It knows only nn.Linear, so GPT-2's layers become that first."""
+    from torchao.quantization import quantize_
+    from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
+
+    for path, layer in list(network.named_modules()):
+        if isinstance(layer, Conv1D):
+            linear = nn.Linear(*layer.weight.shape, device="meta")
+            linear.weight, linear.bias = nn.Parameter(layer.weight.detach().T.contiguous()), layer.bias
+            network.set_submodule(path, linear)
+    spec = qat.get_config(precision).weight
+    assert spec is not None
+    grid = IntxFakeQuantizeConfig(getattr(torch, f"int{spec.bits}"), group_size=spec.group_size, is_symmetric=True)
+    quantize_(
+        network,
+        QATConfig(weight_config=grid, step="prepare"),
+        filter_fn=lambda module, path: isinstance(module, nn.Linear) and not path.endswith("lm_head"),
+    )
+
+
+def perform(setup: Setup, run: Run) -> Scores:
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("default", qat.QatWarning)
+    logging.disable(logging.INFO)
+    transformers.logging.disable_progress_bar()
+    torch.set_float32_matmul_precision("high")
+    qat.set_backend(setup.backend)
+    gc.collect()  # the worker's last model
+    torch.cuda.empty_cache()
+    rows = sequences(setup)
+
+    seed_everything(run.seed, verbose=False)
+    task = CausalLM(setup.model, lr=run.lr)
+    if run.tool == "torchao":
+        add_torchao(task.network, run.precision)
+    config = qat.get_config(run.precision, overrides=[*PLAIN, *run.overrides]) if run.tool == "qat" else None
+    trainer = Trainer(
+        max_steps=setup.steps,
+        devices=1,
+        callbacks=[qat.QuantizationAwareTraining(config)] if config else [],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        limit_val_batches=0,
+    )
+    # The order is fixed beforehand, so that calibration, which also reads batches, cannot change it.
+    order = torch.Generator().manual_seed(run.seed)
+    epochs = setup.steps * setup.batch_size // len(rows["train"]) + 1
+    shuffled: Any = torch.cat(
+        [rows["train"][torch.randperm(len(rows["train"]), generator=order)] for _ in range(epochs)]
+    )
+    seed_everything(run.seed, verbose=False)
+    trainer.fit(task, DataLoader(shuffled, setup.batch_size))
+
+    task.to(trainer.strategy.root_device).eval()
+    splits = ("val",) if run.seed == SEARCH_SEED else ("val", "test")
+    scores = {"trained": {split: perplexity(task, rows[split]) for split in splits}}
+    batch = rows["train"][: setup.batch_size].to(task.device)
+    for precision in run.rounded_to:
+        for name, overrides in (("rounded", ()), ("calibrated", LEARNED)):
+            qat.prepare(task, qat.get_config(precision, overrides=[*PLAIN, *overrides]), batch)
+            qat.calibrate(task, [batch])
+            scores[f"{name} {precision}"] = {split: perplexity(task, rows[split]) for split in splits}
+            qat.remove(task)
+    return scores
+
+
+class Runner:
+    """Runs in parallel, and keeps each result as it comes, so that a second call does only what is left."""
+
+    def __init__(self, setup: Setup, file: Path, pool: ProcessPoolExecutor) -> None:
+        self.setup, self.file, self.pool = setup, file, pool
+        self.start = time.monotonic()
+        lines = file.read_text().splitlines() if file.exists() else []
+        self.done: dict[str, Scores] = {json.dumps(row["run"]): row["scores"] for row in map(json.loads, lines)}
+
+    def key(self, run: Run) -> str:
+        return json.dumps({**asdict(self.setup), **asdict(run)})
+
+    def finish(self, runs: Iterable[Run]) -> None:
+        left = [run for run in dict.fromkeys(runs) if self.key(run) not in self.done]
+        futures = {self.pool.submit(perform, self.setup, run): run for run in left}
+        for future in as_completed(futures):
+            run = futures[future]
+            if error := future.exception():
+                logging.error("%s failed", run, exc_info=error)
+                continue
+            scores = self.done[self.key(run)] = future.result()
+            with self.file.open("a") as file:
+                print(json.dumps({"run": json.loads(self.key(run)), "scores": scores}), file=file)
+            print(f"{time.monotonic() - self.start:4.0f} s  {describe(run)}: {self.held_out(run):.3f}", flush=True)
+
+    def held_out(self, run: Run) -> float:
+        """Infinite for a run that failed."""
+        return self.done[self.key(run)]["trained"]["val"] if self.key(run) in self.done else torch.inf
+
+    def tested(self, run: Run, measured: str = "trained") -> list[float]:
+        """One value for each seed, or nothing if a seed's run failed."""
+        keys = [self.key(replace(run, seed=seed)) for seed in SEEDS]
+        return [self.done[key][measured]["test"] for key in keys] if all(key in self.done for key in keys) else []
+
+
+def describe(run: Run) -> str:
+    parts = [run.tool, *([] if run.tool == "float" else [run.precision]), f"lr={run.lr:g}", *run.overrides]
+    return " ".join(parts)
+
+
+def search(runner: Runner) -> tuple[Run, Run]:
+    """The best float run, and the best qat run at its learning rate. Each round builds on the last one's best."""
+    floats = [Run("float", rate) for rate in RATES]
+    runner.finish(floats)
+    control = min(floats, key=runner.held_out)
+
+    ranges = [Run("qat", control.lr, overrides=overrides) for overrides in RANGES]
+    runner.finish(ranges)
+    base = min(ranges, key=runner.held_out)
+
+    methods = [replace(base, overrides=(*base.overrides, *overrides)) for overrides in METHODS]
+    runner.finish(methods)
+    best = min(methods, key=runner.held_out)
+    ours = best if runner.held_out(best) < (1 - LEAST_GAIN) * runner.held_out(base) else base
+
+    print("\n| run | held-out perplexity |\n|---|---|")
+    for run in (*floats, *ranges, *methods):
+        print(f"| {describe(run)} | {runner.held_out(run):.2f} |")
+    print(f"\nChosen: {describe(ours)}\n", flush=True)
+    return control, ours
+
+
+def spread(values: Sequence[float], digits: int = 2) -> str:
+    return f"{statistics.mean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}" if values else ""
+
+
+def compare(runner: Runner, control: Run, ours: Run, precisions: Sequence[str]) -> None:
+    control = replace(control, rounded_to=tuple(precisions))
+    rows = {
+        name: (
+            replace(ours, precision=name),
+            Run("torchao", control.lr, precision=name) if name in IN_TORCHAO else None,
+        )
+        for name in precisions
+    }
+    runs = [control, *(run for row in rows.values() for run in row if run)]
+    runner.finish(replace(run, seed=seed) for run in runs for seed in SEEDS)
+
+    print("\n| precision | float | rounded | calibrated | torchao | qat | torchao wins back | qat wins back |")
+    print("|---" * 8 + "|")
+    for name, (trained, theirs) in rows.items():
+        floats, rounded, calibrated = (
+            runner.tested(control, measured) for measured in ("trained", f"rounded {name}", f"calibrated {name}")
+        )
+        results = [runner.tested(theirs) if theirs else [], runner.tested(trained)]
+        shares = [[100 * (r - q) / (r - f) for f, r, q in zip(floats, rounded, qs, strict=False)] for qs in results]
+        cells = [*map(spread, (floats, rounded, calibrated, *results)), *(s and spread(s, 0) + "%" for s in shares)]
+        print(f"| {name} | {' | '.join(cell or '' for cell in cells)} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument("--text", required=True, help="the text file to train and to choose settings on")
+    parser.add_argument("--test", required=True, help="the text file to measure on")
+    parser.add_argument("--precisions", nargs="+", default=["w4g32", "w3g32"])
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--sequence-length", type=int, default=256)
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--workers", type=int, default=8, help="runs at once; each takes about 7 GB with distilgpt2")
+    parser.add_argument("--results", type=Path, default=Path("outputs/language.jsonl"))
+    arguments = vars(parser.parse_args())
+    results, workers, precisions = map(arguments.pop, ("results", "workers", "precisions"))
+    for text in (arguments["text"], arguments["test"]):
+        if not Path(text).is_file():
+            parser.error(f"there is no file {text}")
+    results.parent.mkdir(parents=True, exist_ok=True)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        runner = Runner(Setup(**arguments), results, pool)
+        compare(runner, *search(runner), precisions)
+
+
+if __name__ == "__main__":
+    main()
