@@ -6,16 +6,14 @@ from collections.abc import Iterable
 
 from qat.graph import ops
 from qat.graph.dataflow import BUFFER, CONSTANT, INPUT, MASK, PARAMETER, Dataflow, Node, Operand, reachable
+from qat.graph.units import Units
 
 CONSTANT_REASON = "computes a constant, such as a position table or a derived weight"
 MASK_REASON = "mask arithmetic"
 LOSS_REASON = "loss or metric arithmetic"
 UNUSED_REASON = "feeds no layer and no output in eval mode: a loss, a metric, a condition or training noise"
-NORM_REASON = "inside a normalization, whose result is quantized"
+UNIT_REASON = "inside a hand-written norm or GELU, whose result is quantized"
 STATE_REASON = "updates the model's state"
-
-_ROOTS = frozenset({"rsqrt", "sqrt"})
-_SCALAR_STEPS = frozenset({"add", "mul", "div", "pow", "clamp"}) | _ROOTS
 
 
 class Analysis:
@@ -39,10 +37,7 @@ class Analysis:
         returned = (key for key, node in self.nodes.items() if node.returned and key not in losses)
         self.deployed = self.before_layers | reachable(returned, flow.sources)
         self.masked = self._find_masked()
-        self.norm_ends: dict[str, str] = {}  # the last op of each hand-written norm, and the kind of that norm
-        self.in_norms: set[str] = set()
-        for key in self.nodes:
-            self._find_norm(key)
+        self.units = Units(flow, self.users, self.activations)
 
     def _downstream(self, start: Iterable[str]) -> set[str]:
         return reachable(start, lambda key: self.users.get(key, ()))
@@ -86,7 +81,7 @@ class Analysis:
             return LOSS_REASON if node.outside else UNUSED_REASON
         if key in self.masked and node.kind != "matmul":
             return MASK_REASON
-        return NORM_REASON if key in self.in_norms else None
+        return UNIT_REASON if key in self.units.inside else None
 
     def _find_masked(self) -> set[str]:
         """Values that hold a mask. No grid covers both them and the scores beside them."""
@@ -123,46 +118,3 @@ class Analysis:
 
     def _is(self, key: str, *kinds: str) -> bool:
         return key in self.nodes and self.nodes[key].kind in kinds
-
-    def _only_activation(self, key: str) -> str | None:
-        """The one activation that an op reads, if it reads no other."""
-        sources = [source for source in self.flow.sources(key) if source in self.activations]
-        return sources[0] if len(sources) == 1 else None
-
-    def _spread(self, key: str | None) -> list[str]:
-        """The ops from a sum of squares to its root at `key`, or nothing if `key` is no such root."""
-        chain: list[str] = []
-        while key is not None and self._is(key, *_SCALAR_STEPS) and len(chain) < 6:
-            chain.append(key)
-            key = self._only_activation(key)
-        if key is not None and self._is(key, "norm"):
-            return [*chain, key]
-        if key is None or not self._is(key, "mean", "sum") or not any(self._is(step, "pow", *_ROOTS) for step in chain):
-            return []
-        square = self._only_activation(key)
-        if square is not None and self._is(square, "pow", "mul") and self._only_activation(square):
-            return [*chain, key, square]
-        return []
-
-    def _find_norm(self, key: str) -> None:
-        """Treat x / sqrt(mean(x²) + eps) · gain + bias as one op, as hardware does."""
-        if not self._is(key, "mul", "div") or key not in self.activations:
-            return
-        sources = self.flow.sources(key)
-        inside = next((spread for source in sources if (spread := self._spread(source))), None)
-        if inside is None or len(sources) < 2:
-            return
-        kind = "rms_norm"
-        for centred in dict.fromkeys([*sources, *self.flow.sources(inside[-1])]):
-            means = [source for source in self.flow.sources(centred) if self._is(source, "mean")]
-            if means and self._is(centred, "sub"):
-                inside, kind = [*inside, centred, *means], "layer_norm"
-        end = key
-        for step in ("mul", "add"):
-            users = self.users.get(end, [])
-            follows = len(users) == 1 and self._is(users[0], step) and self._only_activation(users[0]) == end
-            if follows and self.nodes[users[0]].path == self.nodes[key].path:
-                inside.append(end)
-                end = users[0]
-        self.in_norms.update(inside)
-        self.norm_ends[end] = kind

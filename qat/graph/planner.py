@@ -86,7 +86,7 @@ class _Planner:
         return names
 
     def _kind(self, key: str) -> str:
-        return self.analysis.norm_ends.get(key, self.nodes[key].kind)
+        return self.analysis.units.ends.get(key, self.nodes[key].kind)
 
     def _specs(self, key: str) -> OpSpecs:
         return self.resolve(self.nodes[key].path, self._kind(key))
@@ -167,7 +167,7 @@ class _Planner:
         node, analysis, spec = self.nodes[key], self.analysis, self._specs(key).input_activation
         added: dict[int, Hashable] = {}
         grids: list[Hashable | None] = []
-        if key in self.layer_of or key in self.producer_of or key in analysis.norm_ends:
+        if key in self.layer_of or key in self.producer_of or key in analysis.units.ends:
             return added, grids
         for slot, operand in enumerate(node.operands):
             is_activation = analysis.is_activation(operand)

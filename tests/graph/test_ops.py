@@ -65,7 +65,11 @@ FUNCTIONS = {
     "interpolate": [lambda x, y: F.interpolate(x, scale_factor=2, mode="bilinear")],
     "relu": [lambda x, y: x.relu(), lambda x, y: F.relu(x.clone(), True), lambda x, y: torch.relu_(x.clone())],
     "relu6": [lambda x, y: F.relu6(x), lambda x, y: F.hardtanh(x, 0.0, 6.0)],
-    "gelu": [lambda x, y: F.gelu(x)],
+    "gelu": [
+        lambda x, y: F.gelu(x),
+        lambda x, y: 0.5 * x * (1.0 + torch.tanh(0.79788 * (x + 0.044715 * torch.pow(x, 3.0)))),
+        lambda x, y: x * (0.5 * (1.0 + torch.erf(x / 2**0.5))),
+    ],
     "silu": [lambda x, y: F.silu(x.clone(), inplace=True)],
     "hardswish": [lambda x, y: F.hardswish(x)],
     "hardsigmoid": [lambda x, y: F.hardsigmoid(x)],
@@ -189,6 +193,12 @@ def test_a_user_adds_ops():
     assert levels(model(x)) <= 16
     with pytest.raises(qat.QatError, match="already"):
         qat.register_op(torch.add)
+
+
+def test_only_a_function_of_one_tensor_is_taken_for_gelu():
+    inputs = torch.randn(8, 8), torch.randn(8, 8)
+    gate = quantize(Apply(lambda _, x, y: y * (1 + torch.tanh(x * 2))), inputs)
+    assert [site.float_reason for site in sites(gate).values()] == [None] * 4
 
 
 def test_each_expert_of_a_mixture_has_its_own_ranges():
