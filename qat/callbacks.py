@@ -60,6 +60,7 @@ class QuantizationAwareTraining(Callback):
         self.calibration_data = calibration_data
         self.requantize = requantize
         self.capture = capture
+        self._last_fit: tuple[int, int] | None = None
         self._begin_run()
         bring_quantizers_back_from_spawn(QuantizationAwareTraining)
 
@@ -81,7 +82,12 @@ class QuantizationAwareTraining(Callback):
         companions.check_strategy(trainer, self.capture)
         Storage(trainer, self._keeps, expects_quantized=stage != "fit" and self.config.enabled)
         if stage == "fit":
+            # Another `fit` of the same pair, after raising the trainer's limits, goes on with the schedule.
+            pair, clock, started = (id(trainer), id(pl_module)), self._clock, self._started
             self._begin_run()
+            if pair == self._last_fit and trainer.global_step > 0:
+                self._clock, self._started = clock, started
+            self._last_fit = pair
             companions.go_before_finders(trainer, self)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -104,6 +110,10 @@ class QuantizationAwareTraining(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["callbacks"][self.state_key]["bookmarks"] = self._bookmark.save(trainer)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # `load_state_dict` follows only if the checkpoint was written with this callback.
+        self._clock, self._started = None, False
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # A checkpoint of another precision or mode starts a new run, with its own seed and the whole schedule.

@@ -129,11 +129,19 @@ def training_batches(trainer: Trainer, count: int) -> list[Any]:
         return first_combined(trainer.fit_loop._combined_loader, int(min(count, trainer.num_training_batches)))
     # A stream may be readable only once, so borrow the batches that come next.
     fetcher: Any = trainer.fit_loop._data_fetcher
-    if not isinstance(fetcher.iterator, _ReadAhead):
-        fetcher.iterator = _ReadAhead(fetcher.iterator)
-    prefetched = list(getattr(fetcher, "batches", ()))
     count = int(min(count, trainer.num_training_batches - trainer.fit_loop.epoch_loop.batch_progress.current.ready))
-    return [batch for batch, _, _ in prefetched + fetcher.iterator.peek(count - len(prefetched))][:count]
+    items = list(getattr(fetcher, "batches", ()))[:count]  # Lightning's own prefetch
+    if len(items) < count and all(hasattr(loader, "state_dict") for loader in train_loaders(trainer)):
+        # Checkpoints store their position, which must not run ahead of the trainer's.
+        positions = copy.deepcopy(fetcher.combined_loader._state_dicts())
+        items += _ReadAhead(fetcher.iterator).peek(count - len(items))
+        fetcher.combined_loader._load_state_dicts(positions)
+        iter(fetcher.combined_loader)
+    elif len(items) < count:
+        if not isinstance(fetcher.iterator, _ReadAhead):
+            fetcher.iterator = _ReadAhead(fetcher.iterator)
+        items += fetcher.iterator.peek(count - len(items))
+    return [batch for batch, _, _ in items]
 
 
 def to_device(trainer: Trainer, batch: Any) -> Any:

@@ -117,6 +117,36 @@ def test_twice_in_one_epoch(tmp_path):
     assert not differing(expected, state)
 
 
+class Resumable:
+    """A loader that stores its own position."""
+
+    def __init__(self):
+        self.batches, self.position = list(loader(160)), 0
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        while self.position < len(self.batches):
+            self.position += 1
+            yield self.batches[self.position - 1]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def test_a_loader_that_stores_its_position_is_not_left_ahead_by_calibration(tmp_path):
+    whole, resumed = Classifier(), Classifier(seed=1)
+    settings = ("a8w8", "schedule.calibration_batches=8")
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+    fit(whole, callback(*settings), saver, train=Resumable(), max_steps=8)
+    fit(resumed, callback(*settings), train=Resumable(), max_steps=8, ckpt_path=tmp_path / "step=2.ckpt")
+    assert not differing(snapshot(whole), snapshot(resumed))
+
+
 def test_manual_optimization(tmp_path):
     whole, resumed = Gan(), Gan()
     fit(whole, callback(), ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1), max_epochs=2)

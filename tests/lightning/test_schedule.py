@@ -72,6 +72,15 @@ def test_a_fractional_start_needs_a_known_end():
         fit(Classifier(), callback("a8w8", "schedule.start=0.5"), train=Stream(), max_epochs=1)
 
 
+def test_a_second_fit_of_the_same_trainer_goes_on_with_the_schedule():
+    model, history = Classifier(), History()
+    run = fit(model, callback("a8w8", "schedule.start=4", "schedule.freeze_ranges=9"), history)
+    run.fit_loop.max_epochs = 2
+    run.fit(model, loader())
+    assert history.quantized == [False] * 4 + [True] * 8
+    assert history.last_range_change() == 8
+
+
 def test_ranges_move_once_per_optimizer_step():
     history = History()
     quantize = callback("a8w8", "schedule.freeze_ranges=null")
