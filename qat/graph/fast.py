@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qat import torch_private
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 # Autocast casts the weights of these, and they never write to them.
 _LAYERS = frozenset({"conv", "conv_transpose", "linear", "matmul"})
+_COMMONEST = frozenset({F.linear, F.conv2d})
 _CLIPS: dict[str, Clip] = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
 
@@ -84,7 +86,14 @@ class FastTraining(Training):
         args: ops.Args,
         kwargs: ops.Kwargs,
     ) -> Any:
-        if not site.inputs and not site.weights and not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():  # after a graph break, the compiler takes over in the middle of a call
+            return super().run_site(site, op, function, operands, args, kwargs)
+        if function in _COMMONEST and not kwargs and args[len(operands) - 1] is operands[-1]:
+            # Its tensors come first, so they need not be sorted back among its arguments.
+            self.quantize_operands(site, operands)
+            result = function(*operands, *args[len(operands) :])
+            return result if site.output is None else self.activation(site.output, result)
+        if not site.inputs and not site.weights:
             if site.output is None:
                 return function(*args, **kwargs)
             if (clip := _clip_of(op, args, kwargs)) is not None:
@@ -98,10 +107,7 @@ class FastTraining(Training):
         return super().run_site(site, op, function, operands, args, kwargs)
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
-        if quantizer.table is not None:
-            result = self._fused(quantizer, x, None, False)
-        else:
-            result = self._dynamic(quantizer, x)
+        result = self._dynamic(quantizer, x) if quantizer.table is None else self._fused(quantizer, x, None, False)
         return super().activation(quantizer, x) if result is None else result
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -158,7 +164,7 @@ class FastTraining(Training):
 
     def _dynamic(self, quantizer: Quantizer, x: Tensor) -> Tensor | None:
         kernels, spec = fused.kernels_for(x), quantizer.spec
-        if kernels is None or not hasattr(kernels, "dynamic") or not x.numel() or spec.scale is not None:
+        if kernels is None or not x.numel() or spec.scale is not None:
             return None
         block = quantizer.block_for(x)
         if block is None or block[-1] % 8 or x.shape[-1] % block[-1] or not fused.supports(spec, False):

@@ -186,7 +186,8 @@ class Runtime:
         gathered = dict(zip(refs, distributed.unshard([ref.local() for ref in refs]), strict=True))
         for weight in self.folded:
             assert weight.norm is not None and weight.multiplier is not None
-            gain = weight.norm.gain(weight.norm.weight and gathered[weight.norm.weight]).view(weight.channels)
+            own = None if weight.norm.weight is None else gathered[weight.norm.weight]
+            gain = weight.norm.gain(own).view(weight.channels)
             weight.multiplier.copy_(gain if weight.block is None else torch.where(gain < 0, -1.0, 1.0))
 
     @torch.no_grad()

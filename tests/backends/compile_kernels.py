@@ -22,7 +22,8 @@ def main():
     found = {}
 
     def compile_only(kernel, programs, *args):
-        name = f"{kernel.function.__module__.rpartition('.')[2]}.{kernel.function.__name__} {kernel.constants.get('JOB', '')}"
+        family = kernel.function.__module__.rpartition(".")[2]
+        name = f"{family}.{kernel.function.__name__} {kernel.constants.get('JOB', '')}"
         found[name.strip()] = kernel.compile(args, GPUTarget("cuda", 90, 32)).asm["ptx"]
 
     Kernel.__call__ = compile_only

@@ -141,31 +141,31 @@ SPECS = [
 ]
 
 
-@pytest.mark.parametrize(("spec", "width", "dtype"), [*zip(SPECS, [8, 2200, 96, 32], FLOATS * 2, strict=False)])
-def test_dynamic_ranges_cover_each_token(spec, width, dtype):
-    x = (torch.randn(5, 3, width) * 10 ** torch.randn(5, 3, 1)).to(DEVICE, dtype)
+@pytest.mark.parametrize(("spec", "width"), [*zip(SPECS, [8, 2200, 96, 32], strict=True)])
+def test_dynamic_ranges_cover_each_token(like, spec, width):
+    x = (torch.randn(5, 3, width) * 10 ** torch.randn(5, 3, 1)).to(like)
     x[0, 0], x[1, 0], x[2, 0, :2] = 0, math.nan, torch.tensor([math.inf, math.nan])
     x = x.transpose(0, 1).requires_grad_()
     scale, zero_point = spec_qparams(*block_extrema(x, (1, 1, width)), spec)
     expected = expect(x, scale, -zero_point, spec.qmin, spec.qmax, spec.zero_point_shift)
-    with qat.set_backend("triton"):
-        y = fused.dynamic(fused.kernels_for(x), x, spec, width)
+    y = fused.dynamic(fused.kernels_for(x), x, spec, width)
     y.backward(torch.ones_like(y))
     same(y, expected.values)
-    same(x.grad, expected.inside.to(dtype))
+    same(x.grad, expected.inside.to(like.dtype))
 
 
 @pytest.mark.parametrize(
     "spec", [*SPECS, Spec(observer="moving_average"), Spec(observer="moving_average", momentum=0.75)]
 )
 @pytest.mark.parametrize("restart", [False, True])
-def test_one_launch_commits_as_the_observer_does(spec, restart):
-    tables = [RangeTable(spec, [QuantizerPlan("", spec)] * 600, torch.device(DEVICE)) for _ in range(2)]
+@pytest.mark.parametrize(("kernels", "device"), [("auto", "cpu"), ("triton", DEVICE)])
+def test_one_launch_commits_as_the_observer_does(kernels, device, spec, restart):
+    tables = [RangeTable(spec, [QuantizerPlan("", spec)] * 600, torch.device(device)) for _ in range(2)]
     for _ in range(3):
         x = torch.randn(600, 3) * 10 ** torch.randn(600, 1)
         x[torch.rand(600) < 0.3] = math.nan
-        for table, backend in zip(tables, ("torch_builtins", "triton"), strict=True):
-            table.observer.accumulate(x.to(DEVICE), (1, 3))
+        for table, backend in zip(tables, ("torch_builtins", kernels), strict=True):
+            table.observer.accumulate(x.to(device), (1, 3))
             with qat.set_backend(backend):
                 table.commit(restart)
     torch.testing.assert_close(*(dict(table.named_buffers()) for table in tables), rtol=0, atol=0)

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from qat.backends.cpu import loops
 from qat.backends.operands import Clip, Ranges
+from qat.config.schema import Spec
 
 if TYPE_CHECKING:
     from qat.backends.batches import BiasBatch, WeightBatch
 
+_MAPPINGS = {"affine": loops.AFFINE, "symmetric": loops.SYMMETRIC, "symmetric_no_clip": loops.NO_CLIP}
 _JOBS = {"forward": loops.FORWARD, "backward": loops.BACKWARD, "observe": loops.OBSERVE}
 
 
@@ -21,8 +23,8 @@ def _addresses(tensors: Sequence[Tensor]) -> tuple[int, ...]:
     return tuple([tensor.data_ptr() for tensor in tensors])
 
 
-def _limits(ranges: Ranges) -> tuple[float, ...]:
-    return float(ranges.spec.qmin), float(ranges.spec.qmax), float(ranges.spec.zero_point_shift)
+def _limits(spec: Spec) -> tuple[float, ...]:
+    return float(spec.qmin), float(spec.qmax), float(spec.zero_point_shift)
 
 
 def _bounds(clip: Clip) -> tuple[float, float]:
@@ -38,7 +40,7 @@ def activation(x: Tensor, y: Tensor, ranges: Ranges, site: int, clip: Clip, obse
     mask = x.new_empty(x.numel(), dtype=torch.uint8)
     saved = mask if save == "mask" else x.clone() if save == "input" else x
     tensors = _addresses((x, y, mask))
-    loops.activation(tensors, x.numel(), _addresses(ranges[1:6]), site, _limits(ranges), _bounds(clip), observe)
+    loops.activation(tensors, x.numel(), _addresses(ranges[1:6]), site, _limits(ranges.spec), _bounds(clip), observe)
     return saved
 
 
@@ -48,13 +50,27 @@ def masked(grad: Tensor, grad_x: Tensor, mask: Tensor) -> None:
 
 def learned(grad: Tensor, x: Tensor, grad_x: Tensor, ranges: Ranges, site: int, clip: Clip, sums: int) -> None:
     tensors, parameters = _addresses((grad, x, grad_x)), _addresses(ranges[1:3])
-    loops.learned(tensors, x.numel(), parameters, site, _limits(ranges), _bounds(clip), _gradients(ranges), sums)
+    loops.learned(tensors, x.numel(), parameters, site, _limits(ranges.spec), _bounds(clip), _gradients(ranges), sums)
 
 
 def observe(x: Tensor, lo: Tensor, hi: Tensor, nonfinite: Tensor, site: int, counts: Tensor | None) -> None:
     loops.extrema(x.data_ptr(), x.numel(), np.float32(1), _addresses((lo, hi, nonfinite)), site)
     if counts is not None:
         loops.histogram(x.data_ptr(), x.numel(), counts[site].data_ptr())
+
+
+def dynamic(x: Tensor, y: Tensor, spec: Spec, width: int) -> Tensor:
+    mask = x.new_empty(x.numel(), dtype=torch.uint8)
+    rule = _limits(spec), _MAPPINGS[spec.mapping], float(spec.scale_floor)
+    loops.dynamic(_addresses((x, y, mask)), x.numel() // width, width, *rule)
+    return mask
+
+
+def commit(
+    ranges: Ranges, lo: Tensor, hi: Tensor, known: Tensor, events: Tensor, momentum: float | None, restart: bool
+) -> None:
+    rule = _limits(ranges.spec), _MAPPINGS[ranges.spec.mapping], float(ranges.spec.scale_floor)
+    loops.commit(_addresses((*ranges[1:6], lo, hi, known, events)), lo.numel(), float(momentum or 0), restart, *rule)
 
 
 def tile_shape(widths: Sequence[int]) -> tuple[int, int]:
@@ -72,7 +88,10 @@ def weights(
     grad_dtype: torch.dtype,
     sums: int,
 ) -> None:
-    shared, rest = _addresses((out, multipliers)), (_addresses(ranges[1:6]), _limits(ranges), _gradients(ranges), sums)
+    shared, rest = (
+        _addresses((out, multipliers)),
+        (_addresses(ranges[1:6]), _limits(ranges.spec), _gradients(ranges), sums),
+    )
     for index, entry in enumerate(batch.entries):
         grad = grad_addresses[index] if job == "backward" else 0
         if grad or job != "backward":

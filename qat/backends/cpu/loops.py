@@ -1,6 +1,6 @@
 """The compiled loops. They take addresses, because a NumPy view of a tensor is slow to make and pins its storage.
 
-Each loop is free of branches, so that LLVM turns it into vector instructions. Only sums and extrema may be reordered.
+The loops over elements are free of branches, so that LLVM vectorizes them. Only sums and extrema are reordered.
 """
 
 from collections.abc import Callable
@@ -13,8 +13,11 @@ from numba.extending import intrinsic
 
 _ZERO, _ONE, _INF = np.float32(0), np.float32(1), np.float32(np.inf)
 _TOP, _BOTTOM, _NO = np.int32(0x7F800000), np.int32(-0x7F800001), np.int32(0)  # inf and -inf, `_ordered`
+_HALF, _TINY, _HUGE = np.float32(0.5), np.finfo(np.float32).tiny, np.finfo(np.float32).max
 FORWARD, BACKWARD, OBSERVE = range(3)
+AFFINE, SYMMETRIC, NO_CLIP = range(3)
 
+_intrinsic: Callable[..., Any] = intrinsic  # its first parameter is not one that callers pass
 _inlined: Callable[..., Any] = numba.njit(inline="always", error_model="numpy")
 
 
@@ -25,12 +28,20 @@ def _compiled(function: Callable[..., Any]) -> Any:
         return numba.njit(function, nogil=True, error_model="numpy")
 
 
-@intrinsic
+@_intrinsic
 def _pointer(typing_context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
 
     return types.voidptr(types.int64), generate
+
+
+@_intrinsic
+def _fma(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fma(*arguments)
+
+    return types.float32(types.float32, types.float32, types.float32), generate
 
 
 @numba.njit(fastmath={"reassoc"})
@@ -72,6 +83,11 @@ def _ordered(bits: Any) -> Any:
 
 
 @_inlined
+def _unordered(key: Any) -> Any:
+    return np.int32(_ordered(key)).view(np.float32)
+
+
+@_inlined
 def _widen(lo: Any, hi: Any, events: Any, x: Any) -> Any:
     """LLVM vectorizes the extrema of integers, but not those of floats."""
     key, finite = _ordered(np.float32(x).view(np.int32)), abs(x) < _INF
@@ -82,8 +98,8 @@ def _widen(lo: Any, hi: Any, events: Any, x: Any) -> Any:
 @_inlined
 def _extend(pending: Any, site: int, lo: Any, hi: Any, events: Any) -> None:
     least, greatest = _floats(pending[0], site + 1), _floats(pending[1], site + 1)
-    least[site] = min(least[site], np.int32(_ordered(lo)).view(np.float32))
-    greatest[site] = max(greatest[site], np.int32(_ordered(hi)).view(np.float32))
+    least[site] = min(least[site], _unordered(lo))
+    greatest[site] = max(greatest[site], _unordered(hi))
     if events:
         _floats(pending[2], site + 1)[site] = 1
 
@@ -148,6 +164,63 @@ def learned(tensors: Any, size: int, ranges: Any, site: int, limits: Any, clip: 
     scale, offset = _floats(ranges[0], site + 1)[site], _floats(ranges[1], site + 1)[site]
     grid = _grid(limits[0], limits[1], limits[2])
     _learn(gradients, site, sums, _differentiate(tensors, size, _ONE, scale, offset, grid, clip))
+
+
+@_compiled
+def _cover(lo: Any, hi: Any, limits: Any, mapping: int, floor: float) -> Any:
+    """The scale and offset for the range [lo, hi]: `qat.observers.mapping.spec_qparams`, operation for operation."""
+    qmin, qmax, shift = limits
+    lo, hi = min(lo, _ZERO), max(hi, _ZERO)
+    zero_point = np.float32(np.trunc((qmin + qmax + 1) / 2))
+    if mapping == NO_CLIP:
+        below, above = max(zero_point - qmin - shift, 0.5), max(qmax - zero_point + shift, 0.5)
+        scale = max(-lo / np.float32(below), hi / np.float32(above))
+    else:
+        scale = (hi * _HALF - lo * _HALF if mapping == AFFINE else max(-lo, hi)) / np.float32((qmax - qmin) / 2)
+    scale = _clamp(scale, max(np.float32(floor), _TINY), _HUGE)
+    if mapping == AFFINE:
+        code = np.float32(qmin) + np.rint(np.float32(shift) - lo / scale)
+        zero_point = _clamp(code, np.float32(qmin), np.float32(qmax))
+    return scale, -zero_point
+
+
+@_compiled
+def dynamic(tensors: Any, rows: int, width: int, limits: Any, mapping: int, floor: float) -> None:
+    grid = _grid(limits[0], limits[1], limits[2])
+    for row in range(rows):
+        x, y = _floats(tensors[0] + 4 * row * width, width), _floats(tensors[1] + 4 * row * width, width)
+        lo, hi, events = _TOP, _BOTTOM, _NO
+        for i in range(width):
+            lo, hi, events = _widen(lo, hi, events, x[i])
+        scale, offset = _cover(_unordered(lo), _unordered(hi), limits, mapping, floor)
+        _activate(x, y, carray(_pointer(tensors[2] + row * width), width, np.uint8), scale, offset, grid, -_INF, _INF)
+
+
+@_inlined
+def _toward(old: Any, new: Any, share: Any) -> Any:
+    """`torch.lerp`, rounded as it is."""
+    return _fma(share, new - old, old) if share < _HALF else _fma(share - _ONE, new - old, new)
+
+
+@_compiled
+def commit(tensors: Any, size: int, momentum: float, restart: bool, limits: Any, mapping: int, floor: float) -> None:
+    """A momentum of 0 stands for plain min-max."""
+    scale, offset = _floats(tensors[0], size), _floats(tensors[1], size)
+    pending_min, pending_max = _floats(tensors[2], size), _floats(tensors[3], size)
+    nonfinite, least, greatest = _floats(tensors[4], size), _floats(tensors[5], size), _floats(tensors[6], size)
+    known, events = carray(_pointer(tensors[7]), size, np.uint8), _floats(tensors[8], size)
+    for i in range(size):
+        lo, hi = pending_min[i], pending_max[i]
+        if lo <= hi:
+            if not restart and least[i] <= greatest[i]:
+                if momentum:
+                    lo, hi = _toward(least[i], lo, np.float32(momentum)), _toward(greatest[i], hi, np.float32(momentum))
+                else:
+                    lo, hi = min(lo, least[i]), max(hi, greatest[i])
+            least[i], greatest[i], known[i] = lo, hi, 1
+            scale[i], offset[i] = _cover(lo, hi, limits, mapping, floor)
+        events[i] += nonfinite[i] > 0
+        pending_min[i], pending_max[i], nonfinite[i] = _INF, -_INF, 0
 
 
 @_compiled

@@ -95,7 +95,7 @@ class _Observing(torch.autograd.Function):
 
 
 def observing(x: Tensor, ranges: Ranges, block_size: BlockSize) -> Tensor | None:
-    """Quantize a dense, non-empty tensor block by block, and observe it in the same pass; None if its layout forbids."""
+    """Quantize a dense, non-empty tensor by blocks, and observe it in the same pass; None if its layout forbids."""
     blocks = block_shape(x.shape, ranges.scale, ranges.offset, block_size)
     if not blockwise.can_observe(x, blocks):
         return None
