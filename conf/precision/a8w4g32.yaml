@@ -8,5 +8,5 @@ preset:
         bits: 8
         mapping: symmetric
         granularity: token
-    - match: "*lm_head"
+    - match: ["*lm_head", "*.experts"]
       skip: true

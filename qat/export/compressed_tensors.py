@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import copy
+import io
 import json
 import os
 import shutil
 import tempfile
 import warnings
 from collections.abc import Iterable
+from contextlib import redirect_stderr
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize, prune
 
 from qat import torch_private
 from qat.backends import quantize
@@ -71,22 +74,19 @@ def write(model: nn.Module, path: str | os.PathLike[str]) -> None:
     _check_replaceable(target)
     network = _find_network(model)
 
-    # A model without weights, built as `from_pretrained` will build it. It says which tensors the folder needs.
-    with torch.device("meta"):
-        blank = type(network)(copy.deepcopy(network.config)).to(network.dtype)
-    with untouched(network, training=False), executing(runtime, lambda _: None):
-        state = _float_state(network, blank)
-        schemes = _quantize_state(Evaluation(runtime, scope), network, state)
-    _settle_ties(blank, state)
-    if schemes:
-        blank.config.quantization_config = _quantization_config(schemes, blank)
-    if network.can_generate():
-        blank.generation_config = copy.deepcopy(network.generation_config)
+    evaluation = Evaluation(runtime, scope)
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
         new, old = Path(scratch, "new"), Path(scratch, "old")
-        blank.save_pretrained(new, state_dict=state)
+        notes = _save(evaluation, network, new, packing=True)
+        # transformers cannot load some architectures in packed form, and only an attempt tells which.
+        if problem := _loading_problem(network, new):
+            shutil.rmtree(new)
+            notes = [f"transformers does not load a packed {type(network).__name__} ({problem})."]
+            notes += _save(evaluation, network, new, packing=False)
+            if problem := _loading_problem(network, new):
+                raise QatError(f"from_pretrained does not load the exported {type(network).__name__}: {problem}")
         for shard in new.glob("*.safetensors"):  # safetensors leaves them readable by their owner alone
             shutil.copymode(new / "config.json", shard)
         _copy_tokenizer(network.name_or_path, new)
@@ -100,6 +100,40 @@ def write(model: nn.Module, path: str | os.PathLike[str]) -> None:
         finally:
             if old.exists() and not target.exists():
                 old.rename(target)
+    for note in notes:
+        _warn(note)
+
+
+def _save(evaluation: Evaluation, network: Any, folder: Path, packing: bool) -> list[str]:
+    """Write the weights and configs. Returns what the user should know about them."""
+    with untouched(network, training=False), executing(evaluation.runtime, lambda _: None):
+        # A model without weights, built as `from_pretrained` will build it. It says which tensors the folder needs.
+        with torch.device("meta"):
+            blank = type(network)(copy.deepcopy(network.config)).to(network.dtype)
+        state = _float_state(network, blank)
+        schemes, notes = _quantize_state(evaluation, network, state, packing)
+    _settle_ties(blank, state)
+    if schemes:
+        blank.config.quantization_config = _quantization_config(schemes, blank)
+    if network.can_generate():
+        blank.generation_config = copy.deepcopy(network.generation_config)
+    blank.save_pretrained(folder, state_dict=state)
+    return notes
+
+
+def _loading_problem(network: Any, folder: Path) -> str | None:
+    from transformers import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        with torch.random.fork_rng([]), redirect_stderr(io.StringIO()):  # the loader draws progress bars
+            _, report = type(network).from_pretrained(folder, output_loading_info=True)
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        return f"{type(error).__name__}: {str(error).split('. ')[0]}"
+    finally:
+        logging.set_verbosity(verbosity)
+    return f"{_some(sorted(report['missing_keys']))} would be missing" if report["missing_keys"] else None
 
 
 def _files(folder: Path) -> list[str]:
@@ -163,8 +197,10 @@ def _float_state(network: nn.Module, blank: nn.Module) -> dict[str, Tensor]:
     return state
 
 
-def _quantize_state(evaluation: Evaluation, network: nn.Module, state: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
-    """Put the deployed weights into `state`. Returns the scheme of each packed layer, by its path."""
+def _quantize_state(
+    evaluation: Evaluation, network: nn.Module, state: dict[str, Tensor], packing: bool
+) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """Put the deployed weights into `state`. Returns the scheme of each packed layer, by its path, and warnings."""
     schemes, unpacked, shifted = {}, [], []
     for name, site in _sites_by_weight(evaluation.runtime, network, state).items():
         path, _, attribute = name.rpartition(".")
@@ -174,34 +210,40 @@ def _quantize_state(evaluation: Evaluation, network: nn.Module, state: dict[str,
             raise QatError(f"{name} holds NaN or infinity, which no integer stands for. Export an earlier checkpoint.")
         if bias is not None and site.rounds_own_bias:
             state[f"{path}.bias"] = evaluation.bias(site, bias)
+        transposed = _is_transposed(quantizer, module)
         # The format also has packed embeddings, but transformers fails to load them.
-        if isinstance(module, nn.Linear) and attribute == "weight":
+        if packing and isinstance(module, nn.Linear) and attribute == "weight" and not transposed:
             layer = _pack_layer(evaluation, site, weight, bias)
             state.update({f"{path}.{key}": tensor for key, tensor in layer.tensors.items()})
             schemes[path] = layer.scheme
             shifted += [path] if quantizer.spec.zero_point_shift else []
         elif site.inputs:
-            raise QatError(f"{path} is a {type(module).__name__} with a quantized input, but {_HOLDS}. Use w4g32.")
+            raise QatError(
+                f"{path} is a {type(module).__name__} with a quantized input, which transformers cannot load from "
+                "this format for this model. Use a preset that quantizes only weights, such as w4g32."
+            )
         else:
-            state[name] = evaluation.weight(site, quantizer, weight, bias)
+            on_grid = evaluation.weight(site, quantizer, weight.T if transposed else weight, bias)
+            state[name] = on_grid.T if transposed else on_grid
             unpacked.append(path)
 
+    notes = []
     if unpacked:
-        _warn(
-            f"This export packs only nn.Linear layers. The quantized weights of {_some(unpacked)} "
-            "are stored as floats: the logits are the simulation's, but those layers take as much room as before."
+        notes.append(
+            f"The quantized weights of {_some(unpacked)} are stored as floats, since transformers cannot load them "
+            "packed. The logits are the simulation's, but those layers take as much room as before."
         )
     if shifted:
-        _warn(
+        notes.append(
             f"compressed-tensors has no half-step shift, so the levels of {_some(shifted)} take one more bit each. "
             "To avoid that, train with weight.zero_point_shift=0 weight.mapping=affine."
         )
     if dtypes := {state[f"{path}.weight_scale"].dtype for path in schemes} - {torch.float32, torch.float64}:
-        _warn(
+        notes.append(
             f"from_pretrained rounds the scales to the model's {dtypes.pop()}, so the logits will differ slightly "
             "from the simulation's. For equal logits, export model.float()."
         )
-    return schemes
+    return schemes, notes
 
 
 def _warn(message: str) -> None:
@@ -224,13 +266,26 @@ def _sites_by_weight(runtime: Runtime, network: nn.Module, state: dict[str, Tens
         if name not in state and quantizer.source is not None and (owner := scope_of(quantizer.source.module)):
             name = f"{paths.get(owner.path)}.{quantizer.source.attribute}"
         first = found.setdefault(name, site)
-        is_whole = name in state and state[name].shape == quantizer.shape and quantizer.norm is None
+        is_whole = name in state and _covers(quantizer, network.get_submodule(name.rpartition(".")[0]), state[name])
         if not is_whole or (first.weights, first.inputs) != (site.weights, site.inputs):
             raise QatError(
                 f"{site.name} uses a part of a weight, or quantizes each of its calls apart, which "
                 "compressed-tensors cannot describe. Skip that module with a rule."
             )
     return found
+
+
+def _is_transposed(quantizer: WeightQuantizer, module: nn.Module) -> bool:
+    """Whether a linear layer computes `x @ weight.T` itself, as Falcon's do."""
+    return isinstance(module, nn.Linear) and quantizer.weight_plan.layout.output_axes == (1,)
+
+
+def _covers(quantizer: WeightQuantizer, module: nn.Module, weight: Tensor) -> bool:
+    """Whether the quantizer sees this very weight, and not something that the layer's forward makes of it."""
+    if _is_transposed(quantizer, module):
+        return weight.shape[::-1] == quantizer.shape
+    is_own = quantizer.source is not None or parametrize.is_parametrized(module) or prune.is_pruned(module)
+    return is_own and weight.shape == quantizer.shape and quantizer.norm is None
 
 
 def _stored_bits(spec: Spec, name: str) -> int:
@@ -267,7 +322,7 @@ def _pack_layer(evaluation: Evaluation, site: Site, weight: Tensor, bias: Tensor
     tensors = {
         "weight_packed": pack_to_int32(codes.to(torch.int8), bits).cpu(),
         "weight_scale": torch.atleast_1d(scale).to("cpu", weight.dtype, copy=True),
-        "weight_shape": torch.tensor(weight.shape),
+        "weight_shape": torch.tensor(codes.shape),
     }
     if not symmetric:
         zero_point = torch.atleast_1d(-offset).to("cpu", torch.int8)

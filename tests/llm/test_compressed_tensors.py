@@ -68,6 +68,13 @@ def test_other_architectures(tmp_path, kind):
     assert sum(name.endswith("weight_packed") for name in stored) >= 8
 
 
+@pytest.mark.parametrize("kind", ["falcon", "mixtral"])
+def test_what_transformers_cannot_load_packed_is_stored_on_its_grid(tmp_path, kind):
+    options = {"num_local_experts": 2, "num_key_value_heads": 1} if kind == "mixtral" else {}
+    with pytest.warns(qat.QatWarning, match="stored as floats|does not load a packed Mixtral"):
+        assert_round_trip(calibrated(build(kind, **options), "w4g32"), tmp_path)
+
+
 def test_static_input_ranges_and_int32_biases(tmp_path):
     stored = assert_round_trip(calibrated(build("qwen2"), STATIC_INPUTS), tmp_path)
     assert stored[f"{QUERY}.input_scale"].shape == (1,)
