@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -42,7 +43,7 @@ class Stored:
     """A weight or a bias as a file holds it: (codes - zero_point + shift) × scale, or `value` if it has no codes."""
 
     name: str
-    value: Tensor  # before rounding, with BatchNorm folded in
+    value: Tensor  # in float, with BatchNorm folded in
     codes: Tensor | None = None
     scale: Tensor = field(default_factory=lambda: torch.ones(()))
     zero_point: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.int32))
@@ -74,12 +75,12 @@ class Stored:
 
 @dataclass
 class Captured:
-    """What one pass used. Tracing meets the same ops in the same order, and so takes these in turn."""
+    """What one pass used. For each site, its calls' weights, biases and clips stand in the order of use."""
 
-    weights: list[Stored] = field(default_factory=list)
-    biases: list[Stored] = field(default_factory=list)
-    grids: dict[Quantizer, Grid] = field(default_factory=dict)
-    clips: list[Grid | None] = field(default_factory=list)  # see `Capture.compute`
+    grids: dict[Quantizer, Grid]  # of all activations with a known range
+    weights: dict[Site, list[Stored]] = field(default_factory=lambda: defaultdict(list))
+    biases: dict[Site, list[Stored]] = field(default_factory=lambda: defaultdict(list))
+    clips: dict[Site, list[Grid | None]] = field(default_factory=lambda: defaultdict(list))  # see `Capture.compute`
     _distinct: dict[str, list[Stored]] = field(default_factory=dict)
 
     def intern(self, stored: Stored) -> Stored:
@@ -130,7 +131,7 @@ def _group_axis(quantizer: WeightQuantizer) -> int | None:
 def _stored_weight(quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Stored:
     spec, block = quantizer.spec, quantizer.block
     value, scale, offset = (tensor.detach() for tensor in quantizer.deployed(weight, bias))
-    if not value.isfinite().all():
+    if not (weight.isfinite().all() and value.isfinite().all()):
         raise QatError(f"{quantizer.name} holds NaN or infinity, which integers cannot. Export an earlier checkpoint.")
     codes = _codes(value, scale, offset, quantizer)
     codes, zero_point = codes.to(torch.int32), (-offset).round().to(torch.int32)
@@ -166,15 +167,9 @@ class Capture(Evaluation):
         super().__init__(runtime, scope)
         self.captured = captured
 
-    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
-        result = super().activation(quantizer, x)
-        if quantizer.table is not None and x.numel():
-            self.captured.grids[quantizer] = grid_of(quantizer)
-        return result
-
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
         result = super().weight(site, quantizer, weight, bias)
-        self.captured.weights.append(self.captured.intern(_stored_weight(quantizer, weight, bias)))
+        self.captured.weights[site].append(self.captured.intern(_stored_weight(quantizer, weight, bias)))
         if site.rounds_own_bias or is_folded(site):
             self._note_bias(site, quantizer, bias)
         return result
@@ -197,7 +192,7 @@ class Capture(Evaluation):
                 axis = value.ndim - 1 if per_channel else None
                 zero_point = torch.zeros_like(scale, dtype=torch.int32)
                 stored = replace(stored, codes=codes.to(torch.int32), scale=scale, zero_point=zero_point, axis=axis)
-        self.captured.biases.append(self.captured.intern(stored))
+        self.captured.biases[site].append(self.captured.intern(stored))
 
     def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
         if is_fused_clip(self.runtime, site, op.operands(args, kwargs)):
@@ -207,5 +202,5 @@ class Capture(Evaluation):
             grid = grid_of(site.output)
             probe_args, probe_kwargs = op.with_operands(args, kwargs, [torch.tensor([-math.inf, math.inf])])
             absorbed = grid.codes(function(*probe_args, **probe_kwargs)).tolist() == [grid.qmin, grid.qmax]
-            self.captured.clips.append(None if absorbed else grid)
+            self.captured.clips[site].append(None if absorbed else grid)
         return super().compute(site, op, function, args, kwargs)

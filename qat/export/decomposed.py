@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from pathlib import Path
 
@@ -10,23 +9,15 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
+from qat.export import rewrites
 from qat.export.capture import Grid, Stored
 from qat.export.job import Job, Runner, Written
+from qat.export.rewrites import DEQUANTIZE, QUANTIZE
 from qat.export.tracing import Emitter, dynamic_shapes, trace
 from qat.files import atomic_path
-from qat.torch_private import quantized_decomposed, tree_leaves, unsafe_view
+from qat.torch_private import quantized_decomposed, tree_leaves
 
-aten = torch.ops.aten
 ops = quantized_decomposed()
-QUANTIZE, DEQUANTIZE = ops.quantize_per_tensor.default, ops.dequantize_per_tensor.default
-
-# They select or rearrange values, so their result lies on the grid of their first operand.
-_VIEWS = {
-    *(aten.view, aten.reshape, unsafe_view, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze),
-    *(aten.permute, aten.transpose, aten.t, aten.expand, aten.clone, aten.contiguous, aten.repeat, aten.flip),
-    *(aten.slice, aten.select, aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle),
-}
-_SPLITS = {aten.split, aten.split_with_sizes, aten.chunk, aten.unbind}
 
 
 def _dtype(qmin: int, qmax: int) -> torch.dtype:
@@ -84,56 +75,15 @@ class _Decomposed(Emitter):
         return self.delegate == "arm"
 
 
-def _packet(node: fx.Node) -> object:
-    return getattr(node.target, "overloadpacket", None)
-
-
-def _carry_over_views(graph: fx.Graph) -> None:
-    """Repeat an activation's Q and DQ after each view: backends delegate only ops that have both around them."""
-    for node in graph.nodes:
-        view = node.args[0] if node.target is operator.getitem else node
-        if _packet(view) not in (_VIEWS if view is node else _SPLITS) or not node.users:
-            continue
-        source = view.args[0]
-        if source.target is DEQUANTIZE and source.args[0].target is QUANTIZE:
-            users = list(node.users)
-            with graph.inserting_before(node.next):
-                codes = graph.call_function(QUANTIZE, (node, *source.args[1:]))
-                values = graph.call_function(DEQUANTIZE, (codes, *source.args[1:]))
-            for user in users:
-                user.replace_input_with(node, values)
-    for node in graph.find_nodes(op="call_function", target=QUANTIZE):
-        source = node.args[0]
-        if source.target is DEQUANTIZE and source.args[1:] == node.args[1:]:
-            node.replace_all_uses_with(source.args[0])
-
-
-def _is_check(node: fx.Node) -> bool:
-    return node.op == "call_module" or "_assert_tensor_metadata" in str(node.target)
-
-
-def _mark_for_arm(graph: fx.Graph) -> None:
-    """Arm's partitioner takes only nodes that carry its quantizer's mark, and says nothing about the rest."""
-    for node in graph.nodes:
-        if node.op == "call_function":
-            floats = [source for source in node.all_input_nodes if _is_float(source)]
-            is_bare = any(source.op == "placeholder" for source in floats) and node.target is not QUANTIZE
-            if not is_bare or "dequantize" in str(node.target):
-                node.meta["custom"] = {"_arm_annotation_info": {"quantized": True}}
-
-
-def _is_float(node: fx.Node) -> bool:
-    return any(isinstance(value, Tensor) and value.is_floating_point() for value in tree_leaves(node.meta.get("val")))
-
-
 def program_of(job: Job) -> ExportedProgram:
     delegate, flat = job.runtime.config.target.delegate, job.flat
     traced = trace(job.runtime, flat, _Decomposed(delegate), job.dynamic_axes).module()
     graph = traced.graph
-    _carry_over_views(graph)
-    for node in [node for node in graph.nodes if _is_check(node)]:
-        graph.erase_node(node)
-    graph.eliminate_dead_code()
+    rewrites.drop_checks(graph)
+    if delegate == "arm":
+        rewrites.means_to_pools(graph)
+        rewrites.matmuls_to_bmm(graph)
+    rewrites.surround_with_pairs(graph)
     for node in graph.nodes:
         node.meta.pop("nn_module_stack", None)
     # A new module takes only the tensors that its graph reads, which leaves the float weights behind.
@@ -144,7 +94,7 @@ def program_of(job: Job) -> ExportedProgram:
         node.meta.pop("stack_trace", None)
         node.meta.pop("from_node", None)
     if delegate == "arm":
-        _mark_for_arm(program.graph)
+        rewrites.mark_for_arm(program.graph)
     return program
 
 

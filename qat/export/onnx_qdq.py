@@ -123,26 +123,29 @@ def _dequantized(value: ir.Value | None) -> ir.Value | None:
     return node.inputs[0] if node is not None and node.op_type == "DequantizeLinear" else None
 
 
-def _guard_layers(graph: ir.Graph) -> None:
-    """Keep ONNX Runtime from quantizing what training left in float. A `Max` of one input hides a pattern for free."""
+def _hide_patterns(graph: ir.Graph) -> None:
+    """Keep ONNX Runtime from rewrites that change the result. A `Max` of one input hides a pattern from it."""
     for node in list(graph):
-        if node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
-            continue
-        data, weight = (_dequantized(value) for value in node.inputs[:2])
-        operands = [value for value in node.inputs[1:] if value is not None]
-        if node.op_type == "MatMul":  # it is merged with the Add of its bias
-            adds = [user for user in node.outputs[0].consumers() if user.op_type == "Add"]
-            operands += [value for add in adds for value in add.inputs if value is not None]
-        hidden = []
-        # Between a DequantizeLinear and a QuantizeLinear, it rounds a float weight or bias on a grid of its own.
-        if data is not None and any(value.is_initializer() for value in operands):
-            hidden.append(0)
-        # It turns a product with integer weights into MatMulNBits, which rounds the other factor to 8 bits.
-        integer_kernel = data is not None and data.dtype == Type.UINT8 and not hidden and _suits_kernel(node.inputs[1])
-        if node.op_type in ("Gemm", "MatMul") and weight is not None and weight.is_initializer() and not integer_kernel:
-            hidden.append(1)
-        for slot in hidden:
+        for slot in _misleading_inputs(node):
             node.replace_input_with(slot, _insert(node, "Max", [node.inputs[slot]], f"{node.name}/as_trained{slot}"))
+
+
+def _misleading_inputs(node: ir.Node) -> list[int]:
+    if node.op_type == "Softmax":  # its integer kernel only approximates
+        return [] if _dequantized(node.inputs[0]) is None else [0]
+    if node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+        return []
+    data, weight = (_dequantized(value) for value in node.inputs[:2])
+    operands = list(node.inputs[1:])
+    if node.op_type == "MatMul":  # it is merged with the Add of its bias
+        operands += [value for add in node.outputs[0].consumers() if add.op_type == "Add" for value in add.inputs]
+    # After a DequantizeLinear, it would round a float weight or bias on a grid of its own.
+    slots = [0] if data is not None and any(value is not None and value.is_initializer() for value in operands) else []
+    # Without an integer kernel, it would choose MatMulNBits, which rounds the other factor to 8 bits.
+    has_kernel = data is not None and data.dtype == Type.UINT8 and not slots and _suits_kernel(node.inputs[1])
+    if node.op_type in ("Gemm", "MatMul") and weight is not None and weight.is_initializer() and not has_kernel:
+        slots.append(1)
+    return slots
 
 
 def _suits_kernel(weight: ir.Value | None) -> bool:
@@ -164,7 +167,7 @@ def write(job: Job) -> Written:
         replace_node(node, value)
         if grid.qmax - grid.qmin <= 255:
             activations.carry_over_views(value, grid)
-    _guard_layers(graph)
+    _hide_patterns(graph)
     tidy(marked.model)
     return Written(companions=save(marked.model, job.path))
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 import io
 import operator
+import os
+import sys
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -116,7 +119,29 @@ def load(path: Path) -> Runner:
     program = Runtime.get().load_program(data)
     method, meta = program.load_method("forward"), program.metadata("forward")
     shapes = [meta.input_tensor_meta(index).sizes() for index in range(meta.num_inputs())]
-    return Runner("ExecuTorch", lambda tensors: [output.clone() for output in method.execute(tensors)], shapes)
+    # The method reads from the program and its bytes without owning them, so the runner must keep them alive.
+    return Runner("ExecuTorch", partial(_execute, method, (program, data)), shapes)
+
+
+def _execute(method: Any, owners: object, tensors: list[Tensor]) -> list[Tensor]:
+    return [output.clone() for output in method.execute(tensors)]
+
+
+@contextlib.contextmanager
+def _native_output() -> Iterator[list[str]]:
+    """Catch what compiled code writes to standard error. The list holds it afterwards."""
+    printed: list[str] = []
+    sys.stderr.flush()
+    with tempfile.TemporaryFile() as file:
+        saved = os.dup(2)
+        try:
+            os.dup2(file.fileno(), 2)
+            yield printed
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+        file.seek(0)
+        printed.append(file.read().decode(errors="replace"))
 
 
 class _TosaInterpreter(fx.Interpreter):
@@ -128,9 +153,10 @@ class _TosaInterpreter(fx.Interpreter):
         if not _is_delegate(node):
             return super().run_node(node)
         (delegate, *inputs), _ = self.fetch_args_kwargs_from_env(node)
-        outputs, status = reference.run(delegate.processed_bytes, [x.contiguous().numpy() for x in inputs])
+        with _native_output() as printed:  # it warns about its own version on every call
+            outputs, status = reference.run(delegate.processed_bytes, [x.contiguous().numpy() for x in inputs])
         if status != reference.GraphStatus.TOSA_VALID:
-            raise QatError(f"The TOSA reference model rejects the lowered graph: {status}.")
+            raise QatError(f"The TOSA reference model rejects the lowered graph: {status}. {printed[0][-500:]}")
         expected = tree_leaves(node.meta["val"])
         return [torch.from_numpy(output).reshape(like.shape) for output, like in zip(outputs, expected, strict=True)]
 

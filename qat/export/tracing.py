@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
 from qat.errors import QatError
-from qat.export.capture import Capture, Captured, Grid, Stored, channels_first, is_folded, is_fused_clip
+from qat.export.capture import Capture, Captured, Grid, Stored, channels_first, grid_of, is_folded, is_fused_clip
 from qat.export.signature import FlatModel
 from qat.graph import ops
 from qat.graph.executor import Evaluation
@@ -28,6 +29,7 @@ from qat.graph.sites import Site
 from qat.graph.weights import WeightQuantizer
 from qat.observers.mapping import spec_qparams
 
+T = TypeVar("T")
 aten = torch.ops.aten
 DynamicAxes = Mapping[str, Sequence[int]]
 
@@ -75,15 +77,21 @@ class _Tracing(Evaluation):
         super().__init__(runtime, scope)
         self.emitter = emitter
         self.grids = captured.grids
-        self.weights, self.biases, self.clips = iter(captured.weights), iter(captured.biases), iter(captured.clips)
+        self.captured = captured
         self.labels = Labels()
+
+    def _next(self, notes: dict[Site, list[T]], site: Site) -> T:
+        if not notes[site]:
+            raise QatError(f"{site.name} runs while the model is traced, but not in eval mode on the same inputs.")
+        return notes[site].pop(0)
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         if quantizer.table is None:
             return self.resized_weight(quantizer, x)
-        grid = self.grids.get(quantizer)
-        if grid is None:
-            return x  # an empty tensor
+        if any(isinstance(size, int) and size == 0 for size in x.shape):
+            return x
+        self.require(quantizer)
+        grid = self.grids[quantizer]
         if grid.shift:
             return _rounded(x, grid.scale, grid.zero_point, quantizer)
         return self.emitter.activation(x, grid, self.labels.next(quantizer))
@@ -96,28 +104,28 @@ class _Tracing(Evaluation):
         return _rounded(weight, *spec_qparams(low, high, quantizer.spec), quantizer)
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
-        result = self.emitter.constant(next(self.weights))
+        result = self.emitter.constant(self._next(self.captured.weights, site))
         if (order := channels_first(quantizer)) is not None:
             result = result.reshape([quantizer.view[axis] for axis in order])
             result = result.permute([order.index(axis) for axis in range(len(order))])
         return result if tuple(result.shape) == quantizer.shape else result.reshape(quantizer.shape)
 
     def bias(self, site: Site, bias: Tensor) -> Tensor:
-        return self.emitter.constant(next(self.biases))
+        return self.emitter.constant(self._next(self.captured.biases, site))
 
     def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
         operands = op.operands(args, kwargs)
         if site.folded_into is not None:
             return operands[0]
         if is_folded(site):
-            bias = self.emitter.constant(next(self.biases))
+            bias = self.emitter.constant(self._next(self.captured.biases, site))
             position = op.roles.index("bias")
             if position < len(args):
                 args = [*args[:position], bias, *args[position + 1 :]]
             else:
                 kwargs = {**kwargs, op.names[position]: bias}
         elif is_fused_clip(self.runtime, site, operands):
-            grid = next(self.clips)
+            grid = self._next(self.captured.clips, site)
             if grid is not None and not grid.shift and self.emitter.needs_grid_before_clip(grid):
                 # Rounding is monotone, so doing it on both sides of a clip changes no value.
                 args, kwargs = op.with_operands(args, kwargs, [self.emitter.activation(operands[0], grid, None)])
@@ -152,14 +160,31 @@ def quiet() -> Iterator[None]:
 
 def dynamic_shapes(flat: FlatModel, axes: DynamicAxes) -> Any:
     """For `torch.export`. An axis that the model ties to a constant stays fixed, and does not fail."""
-    return (tuple({axis: Dim.AUTO for axis in axes.get(name, ())} for name in flat.input_names),) if axes else None
+    return (tuple(dict.fromkeys(axes.get(name, ()), Dim.AUTO) for name in flat.input_names),) if axes else None
+
+
+@contextmanager
+def _scratch_sites(runtime: Runtime) -> Iterator[None]:
+    """Some libraries take another path while they are traced. The model is not to remember those unplanned ops."""
+    own, runtime.sites = runtime.sites, copy.copy(runtime.sites)
+    vars(runtime.sites).update({name: v.copy() for name, v in vars(own).items() if isinstance(v, dict | set)})
+    try:
+        yield
+    finally:
+        runtime.sites = own
 
 
 def trace(runtime: Runtime, flat: FlatModel, emitter: Emitter, axes: DynamicAxes) -> ExportedProgram:
-    captured = Captured()
-    with untouched(flat, training=False):
+    activations = [q for q in runtime.quantizers if q.plan.weight is None and q.table is not None and q.ready]
+    captured = Captured({quantizer: grid_of(quantizer) for quantizer in activations})
+    with untouched(flat, training=False), _scratch_sites(runtime):
         with executing(runtime, partial(Capture, runtime, captured)):
-            flat.output_names = [name for name, _ in flat.named_outputs([x.clone() for x in flat.example])]
+            try:
+                flat.output_names = [name for name, _ in flat.named_outputs([x.clone() for x in flat.example])]
+            except QatError:
+                raise
+            except Exception as error:
+                raise QatError(f"{type(flat.model).__name__} fails on example_inputs: {first_line(error)}") from error
         flat.constants = nn.Module()
         emitter.start(captured.distinct(), flat.constants)
         with executing(runtime, partial(_Tracing, runtime, captured, emitter)):
