@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qat import torch_private
+from qat.backends import quantize_dequantize
 from qat.errors import QatError
 from qat.graph.dataflow import Statistics
 from qat.graph.plan import QuantizerPlan
@@ -69,7 +70,7 @@ class FoldedNorm:
 
 
 class Deployed(NamedTuple):
-    """A layer's float weight with BatchNorm folded in, in the shape `layout.view`, and the grid it goes on."""
+    """A layer's weight with BatchNorm folded in, in the shape `layout.view`, and the grid that gives its codes."""
 
     weight: Tensor
     scale: Tensor
@@ -116,11 +117,20 @@ class WeightQuantizer(Quantizer):
         weight = weight if self.view == self.shape else weight.reshape(self.view)
         return weight if self.multiplier is None else weight * self.multiplier
 
+    def folded(self, weight: Tensor) -> Tensor:
+        """The float weight with BatchNorm folded in."""
+        weight = weight if self.view == self.shape else weight.reshape(self.view)
+        return weight if self.norm is None else weight * self.norm.gain().view(self.channels)
+
     def deployed(self, weight: Tensor, bias: Tensor | None) -> Deployed:
         """`bias` is the layer's own, before folding."""
-        weight = weight if self.view == self.shape else weight.reshape(self.view)
-        if self.norm is not None:
-            weight = weight * self.norm.gain().view(self.channels)
+        if self.norm is None or self.block is None or self.table is None:
+            weight = self.folded(weight)
+        else:  # Round before folding, as training does: the folded quotient may fall on the other side of a tie.
+            gain, spec = self.norm.gain().view(self.channels), self.spec
+            signed = _precise(weight).reshape(self.view) * torch.where(gain < 0, -1.0, 1.0)
+            grid = *self.parameters(), spec.qmin, spec.qmax, self.block, spec.zero_point_shift
+            weight = quantize_dequantize(signed, *grid) * gain.abs()
         if self.table is None:
             return Deployed(weight, *self.parameters_of(weight, self.block))
         return Deployed(weight, *self.deployed_grid(bias))
