@@ -158,6 +158,7 @@ def eager() -> AbstractContextManager[Any]:
 
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 copy_all = torch._foreach_copy_
+norms = torch._foreach_norm
 will_reach = torch._C._will_engine_execute_node  # whether the running backward pass gets to this autograd node
 
 
@@ -189,9 +190,6 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
-
-
-unsafe_view = torch.ops.aten._unsafe_view
 
 
 def quantized_decomposed() -> Any:
