@@ -10,6 +10,7 @@ import pytest
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from joblib.externals.loky import get_reusable_executor
 from PIL import Image
 
 from qat.cli import main
@@ -98,18 +99,22 @@ def test_the_float_model_is_keyed_by_all_that_affects_it():
         del sys.modules["my_task"], sys.modules["my_helper"]
 
 
-@pytest.mark.parametrize(
-    "launcher", [("hydra/launcher=joblib", "hydra.launcher.n_jobs=2"), ("hydra/launcher=submitit_local",)]
-)
-def test_parallel_jobs_share_one_float_training(launcher, monkeypatch):
+def test_parallel_jobs_share_one_float_training(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     try:
-        assert list(sweep(*launcher, "precision=a8w8,a8w4")) == ["a8w8", "a8w4"]
+        rows = sweep("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "precision=a8w8,a8w4")
     finally:
-        from joblib.externals.loky import get_reusable_executor
-
         get_reusable_executor(reuse=True).shutdown()
+    assert list(rows) == ["a8w8", "a8w4"]
     assert float_fits() == 1
+
+
+def test_submitit_in_its_local_mode(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    (row,) = sweep("hydra/launcher=submitit_local", "precision=a5w3").values()
+    assert row["precision"] == "a5w3"
+    assert float(row["qat_test"]) == results_in("sweep/0")["stages"]["qat"]["test"]["mse"]
+    assert list(Path("sweep/.submitit").iterdir())
 
 
 def test_optuna_chooses_by_the_validation_metric():
