@@ -76,6 +76,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
         hint = " Indent with spaces, not tabs." if re.search(r"^ *\t", text, re.MULTILINE) else ""
         if "alias" in problem or re.search(r"[:\-\[,]\s+\*[.,\s]", text):
             hint += " A pattern that starts with * needs quotes."
+        if "```" in text:
+            hint += " Remove the lines with ``` that came along from Markdown."
         raise ConfigError(f"{path}{where} is not valid YAML: {problem}.{hint}") from None
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise ConfigError(f"{path} must hold one mapping of keys, such as 'base: a8w8'.")

@@ -10,6 +10,7 @@ import re
 import reprlib
 import types
 import typing
+import unicodedata
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -24,7 +25,7 @@ _POINT = re.compile(r"(?P<number>.+?)\s*(?:(?P<unit>step|epoch|fraction|%)s?)?")
 
 def normalize(name: object) -> str:
     """The one spelling of a key or a choice: `Per-Channel` is `per_channel`."""
-    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", str(name)).strip().lower())
 
 
 def join(prefix: str, key: str) -> str:
@@ -83,6 +84,8 @@ def convert(value: object, kind: Any, key: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
         return _first_that_fits(value, arguments, key)
+    if value is None and origin is not tuple and "none" not in arguments:
+        raise ConfigError(f"{key} has no value. Give it one, or leave the key out.")
     if origin is Literal:
         spelled = {str(argument).lower(): argument for argument in arguments}
         return spelled[choice(str(value), spelled, key)]

@@ -82,11 +82,11 @@ def _is_delegate(node: fx.Node) -> bool:
     return getattr(node.target, "__name__", "") == "executorch_call_delegate"
 
 
-def _undelegated(graph: fx.Graph) -> tuple[str, ...]:
-    """The ops that are left to the CPU's portable kernels, but for the conversions at a delegate's edges."""
+def _work(graph: fx.Graph) -> Counter[str]:
+    """How often each op runs in a graph, leaving out delegates and the conversions to and from integers."""
     calls = [node for node in graph.nodes if node.op == "call_function" and node.target is not operator.getitem]
-    names = Counter(node.target.__name__.removesuffix(".default") for node in calls if not _is_delegate(node))
-    return tuple(f"{name} ({count}×)" for name, count in names.items() if not name.startswith("quantized_decomposed"))
+    names = [getattr(node.target, "__name__", "") for node in calls if not _is_delegate(node)]
+    return Counter(name.removesuffix(".default") for name in names if not name.startswith("quantized_decomposed"))
 
 
 def write(job: Job) -> Written:
@@ -98,9 +98,10 @@ def write(job: Job) -> Written:
     with _explained(what):
         partitioner = _ethos_u(what) if for_arm else _xnnpack()
         lowered = _lower(program, partitioner)
-        graph = lowered.exported_program().graph
-        undelegated = _undelegated(graph)
-        if not any(map(_is_delegate, graph.nodes)):
+        module = lowered.exported_program().graph_module
+        undelegated = tuple(f"{name} ({count}×)" for name, count in _work(module.graph).items())
+        delegates = [getattr(module, node.args[0].target) for node in module.graph.nodes if _is_delegate(node)]
+        if not any(_work(delegate.original_module.graph) for delegate in delegates):
             raise QatError(f"Nothing was delegated to {what}, so no file was written. Left: {', '.join(undelegated)}.")
         data = lowered.to_executorch().buffer
     with atomic_path(job.path) as scratch:

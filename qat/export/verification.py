@@ -22,6 +22,7 @@ from qat.graph.recording import untouched
 from qat.graph.runtime import Runtime
 from qat.graph.scopes import Scope
 
+_BOUNDARY_SHARE = 0.02  # of a layer's values; if more of them differ, rounding alone is no likely cause
 _LAYER_SAMPLES = 8  # every layer's values are held at once, so only this many samples are followed through
 
 
@@ -57,14 +58,13 @@ class Verification:
         if self.equal_predictions is not None:
             lines.append(f"{self.equal_predictions:.2%} of {self.predictions:,} predictions are equal.")
         if self.layers:
-            worst = max(self.layers, key=lambda layer: layer.max_steps)
+            worst = max(self.layers, key=lambda layer: (layer.max_steps, layer.share))
             lines.append(f"The first layer that diverges is {self.layers[0]}.")
-            if worst.max_steps > 1:
-                lines.append(f"The largest gap within one layer is at {worst}.")
-            else:
+            lines.append(f"Given the same input, the layer that is furthest off is {worst}.")
+            if worst.max_steps == 1 and worst.share < _BOUNDARY_SHARE:
                 lines.append(
-                    f"Given the same input, no layer is off by more than 1 step ({len(self.layers)} are by that much): "
-                    "values next to a rounding boundary fall on its other side, and later layers amplify that."
+                    "That is float rounding: a few values next to a boundary fall on its other side, and later layers "
+                    "amplify the difference."
                 )
         return "\n".join(lines)
 

@@ -77,6 +77,8 @@ ALIASES = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("base: a8w8\nbase: a4w4", "line 2.*'base' is given twice"),
         ("base: a8w8\nBase: a4w4", "'base' is given twice"),
         ("base: !!python/name:os.getcwd ''", "not valid YAML"),
+        ("base: a8w8\nweight:\n  bits:", "weight.bits has no value"),
+        ("```yaml\nbase: a8w8\n```", "came along from Markdown"),
         ("defaults: [a8w8]", "write 'base: a8w8'"),
         ("base: a8w8\nweight: {bits: '${oc.env:BITS}'}", "weight.bits must be a whole number"),
         (b"\x00\x01\x02", "not valid YAML"),

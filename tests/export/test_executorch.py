@@ -43,9 +43,9 @@ def test_xnnpack(tmp_path, precision):
     assert qat.export(model, path, x[:16]).undelegated == ()
     assert nets.steps(model, x, load_runner(path)(x)[0], "head:linear") <= 1
     data = path.read_bytes()
-    for codes in nets.training_codes(model).values():
-        channels_last = codes.permute(0, 2, 3, 1) if codes.ndim == 4 else codes
-        assert channels_last.to(torch.int8).contiguous().numpy().tobytes() in data
+    # XNNPACK's layouts: channels last, and for it a conv with one input channel is depthwise.
+    for codes, order in zip(nets.training_codes(model).values(), [(1, 2, 3, 0), (0, 2, 3, 1), (0, 1)], strict=True):
+        assert codes.permute(order).to(torch.int8).numpy().tobytes() in data
 
 
 @pytest.mark.parametrize(
