@@ -6,7 +6,7 @@ import copy
 import threading
 from collections.abc import Callable, Iterator
 from functools import cache, partial, wraps
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -52,6 +52,8 @@ class Scope:
 class Call(TorchFunctionMode):
     """What one outermost call of a module knows: where it is, and how often it has met each op."""
 
+    # By module type: runs such a module without the mode's dispatch, or returns None to have it run as usual.
+    shortcuts: ClassVar[dict[type, Callable[..., Tensor | None]]] = {}
     # Runs the outermost module in place of `with call`, as a CUDA graph does. Never set under torch.compile.
     replay: Callable[[Call, Scope, tuple[Any, ...], dict[str, Any]], Any] | None = None
 
@@ -96,10 +98,18 @@ def current_call() -> Call | None:
     return None
 
 
+def _shortcut(call: Call, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    if torch.compiler.is_dynamo_compiling() or (shortcut := call.shortcuts.get(type(scope.module))) is None:
+        return None
+    return shortcut(call, scope, args, kwargs)
+
+
 def _run(scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
     outer = current_call()
     if outer is None:
         return _run_outermost(scope, args, kwargs)
+    if (result := _shortcut(outer, scope, args, kwargs)) is not None:
+        return result
     parent = outer.scope
     try:
         if outer.owner is not scope.owner:
@@ -121,6 +131,8 @@ def _run_leaf(scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
     call = current_call()
     if call is None or call.owner is not scope.owner or call.scope is None or call.scope.is_loss:
         return _run(scope, *args, **kwargs)
+    if (result := _shortcut(call, scope, args, kwargs)) is not None:
+        return result
     parent = call.scope
     try:
         call.scope = scope
