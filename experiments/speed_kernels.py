@@ -20,8 +20,11 @@ Case = tuple[str, float, Callable[[], Any], Callable[[], Any]]  # name, copies t
 
 def _milliseconds(run: Callable[[], Any], reset: Callable[[], Any], repeats: int) -> float:
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats + 1)]
+    ballast = torch.empty(2**28, device="cuda")
     for start, end in events:
         reset()
+        for _ in range(8):  # keeps the device busy while the host launches what is to be timed
+            ballast.neg_()
         start.record()
         run()
         end.record()

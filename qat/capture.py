@@ -95,6 +95,20 @@ class _Watch:
                 table.make_views()
 
 
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    # Only this thread is held to a capture's rules: a data loader goes on pinning memory on another.
+    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+        try:
+            # Raise before a wait reaches the driver: a capture that it aborts leaves the random generator unusable.
+            with warnings.catch_warnings(action="ignore"):
+                torch.cuda.set_sync_debug_mode("error")
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+
+
 class _Graphs:
     """The forward and backward pass of one kind of call, with the tensors that they read and write."""
 
@@ -103,17 +117,15 @@ class _Graphs:
         self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         self.awaited: Callable[[], object] = lambda: None  # the node whose backward pass is still to come
         autocast = torch.autocast("cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), False)
-        # Only this thread is held to a capture's rules: a data loader goes on pinning memory on another.
         with watch.aliases() as aliases:
-            with torch.cuda.graph(self.forward, capture_error_mode="thread_local"), autocast:
+            with _capturing(self.forward), autocast:
                 leaves, self.structure = torch_private.tree_flatten(run(self.inputs))
             outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
             self.differentiable = [y.requires_grad for y in outputs]
             roots = [y for y in outputs if y.requires_grad]
             self.output_grads = [torch.empty_like(y) for y in roots]
             if roots:
-                capture = torch.cuda.graph(self.backward, self.forward.pool(), capture_error_mode="thread_local")
-                with capture, torch.autocast("cuda", enabled=False):
+                with _capturing(self.backward, self.forward.pool()), torch.autocast("cuda", enabled=False):
                     torch.autograd.backward(roots, self.output_grads)
         self.leaves = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self.outputs = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]

@@ -1,5 +1,6 @@
 """The plain data that fused kernels work on."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from qat.config.schema import Spec
 
-Clip = tuple[float, float] | None  # a ReLU is (0, inf), a ReLU6 (0, 6)
+Clip = tuple[float, float] | None
+RELU, RELU6 = (0.0, math.inf), (0.0, 6.0)
 
 
 class Ranges(NamedTuple):

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qat import torch_private
 from qat.backends import fused
 from qat.backends.batches import WeightBatch
-from qat.backends.operands import Clip, Ranges
+from qat.backends.operands import RELU, RELU6, Clip, Ranges
 from qat.graph import ops
 from qat.graph.batching import Group, Member
 from qat.graph.executor import Training
 from qat.graph.ranges import Quantizer, RangeTable
 from qat.graph.scopes import Call, Scope
+from qat.graph.shortcuts import SHORTCUTS
 from qat.graph.sites import Site
 from qat.graph.weights import WeightQuantizer
 
@@ -27,8 +26,7 @@ if TYPE_CHECKING:
 
 # Autocast casts the weights of these, and they never write to them.
 _LAYERS = frozenset({"conv", "conv_transpose", "linear", "matmul"})
-_COMMONEST = frozenset({F.linear, F.conv2d})
-_CLIPS: dict[str, Clip] = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
+_CLIPS: dict[str, Clip] = {"relu": RELU, "relu6": RELU6}
 
 
 class _Grids(NamedTuple):
@@ -57,12 +55,15 @@ def _clip_of(op: ops.Op, args: ops.Args, kwargs: ops.Kwargs) -> Clip:
 
 
 class FastTraining(Training):
+    shortcuts = SHORTCUTS
+
     def __init__(self, runtime: Runtime, scope: Scope, observing: bool) -> None:
         super().__init__(runtime, scope, observing)
         self.path = scope.path
         self.grouped = observing  # a recomputation has a backward pass of its own, so its weights go one by one
         self.grids: dict[RangeTable, _Grids | None] = {}
         self.results: dict[tuple[Group, torch.dtype, bool], _Results | None] = {}
+        self.planned = runtime.batches.planned.get(scope.path, {})
         self.used: dict[Member, None] = {}
 
     def again(self) -> Call:
@@ -88,26 +89,23 @@ class FastTraining(Training):
     ) -> Any:
         if torch.compiler.is_compiling():  # after a graph break, the compiler takes over in the middle of a call
             return super().run_site(site, op, function, operands, args, kwargs)
-        if function in _COMMONEST and not kwargs and args[len(operands) - 1] is operands[-1]:
-            # Its tensors come first, so they need not be sorted back among its arguments.
-            self.quantize_operands(site, operands)
-            result = function(*operands, *args[len(operands) :])
-            return result if site.output is None else self.activation(site.output, result)
         if not site.inputs and not site.weights:
             if site.output is None:
                 return function(*args, **kwargs)
             if (clip := _clip_of(op, args, kwargs)) is not None:
-                result = self._fused(site.output, operands[0], clip, op.writes_in_place(args, kwargs))
+                result = self.fused_activation(site.output, operands[0], clip, op.writes_in_place(args, kwargs))
                 if result is not None:
                     return result
             elif op.in_place and op.kind in ("add", "sub"):  # whose backward passes do not read their result
                 target = function(*args, **kwargs)
-                result = self._fused(site.output, target, None, True)
+                result = self.fused_activation(site.output, target, None, True)
                 return target.copy_(self.activation(site.output, target.clone())) if result is None else result
         return super().run_site(site, op, function, operands, args, kwargs)
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
-        result = self._dynamic(quantizer, x) if quantizer.table is None else self._fused(quantizer, x, None, False)
+        result = (
+            self._dynamic(quantizer, x) if quantizer.table is None else self.fused_activation(quantizer, x, None, False)
+        )
         return super().activation(quantizer, x) if result is None else result
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -146,7 +144,8 @@ class FastTraining(Training):
         is_supported = fused.supports(table.spec, learner is not None and ranges.scale.is_cuda)
         return self.grids.setdefault(table, grids if is_supported else None)
 
-    def _fused(self, quantizer: Quantizer, x: Tensor, clip: Clip, in_place: bool) -> Tensor | None:
+    def fused_activation(self, quantizer: Quantizer, x: Tensor, clip: Clip, in_place: bool) -> Tensor | None:
+        """Clip, observe and quantize in one pass; None if no kernel can, and then nothing was done."""
         kernels = fused.kernels_for(x)
         if kernels is None or quantizer.table is None or not quantizer.ready or not x.numel():
             return None
@@ -175,16 +174,16 @@ class FastTraining(Training):
         """A quantized weight or bias, from the launch that serves its whole group if it has one."""
         if fused.kernels_for(tensor) is None:
             return None
-        batches, dtype, is_layer = self.runtime.batches, tensor.dtype, site.plan.kind in _LAYERS
+        dtype, is_layer = tensor.dtype, site.plan.kind in _LAYERS
         if is_layer and dtype == torch.float32 and tensor.is_cuda and torch.is_autocast_enabled("cuda"):
             dtype = torch.get_autocast_dtype("cuda")
         if is_layer and self.grouped:
             if torch.is_grad_enabled():
                 self.used[member] = None
-            place = batches.planned.get(self.path, {}).get(member)
+            place = self.planned.get(member)
             if place is not None and (result := self._take(*place, tensor, dtype, keep=True)) is not None:
                 return result
-        group = batches.alone(member)
+        group = self.runtime.batches.alone(member)
         return None if group is None else self._take(group, 0, tensor, dtype, keep=False)
 
     def _take(self, group: Group, position: int, tensor: Tensor, dtype: torch.dtype, keep: bool) -> Tensor | None:
@@ -200,6 +199,7 @@ class FastTraining(Training):
     def _launch(self, group: Group, dtype: torch.dtype) -> _Results | None:
         grids, sources = self._grids_of(group.table), group.tensors()
         if sources is None:
+            self.planned = {}
             self.runtime.batches.planned.pop(self.path, None)
         if grids is None or sources is None:
             return None

@@ -196,9 +196,9 @@ class Runtime:
         chosen = [table for table in tables if table.holds_weights]
         done = set().union(*(self.batches.observe(table, self.weights, self.state.multipliers) for table in chosen))
         for weight in self.weights:
-            tensor = None if weight.source is None else weight.source.plain()
-            weight.read_at_step = tensor is not None
-            if tensor is not None and weight not in done and weight.table in chosen:
+            tensor = None if weight.source is None or weight in done else weight.source.plain()
+            weight.read_at_step = tensor is not None or weight in done
+            if tensor is not None and weight.table in chosen:
                 weight.observe(weight.scaled(tensor))
 
     @torch.no_grad()

@@ -31,7 +31,8 @@ class TensorRef:
     def plain(self) -> Tensor | None:
         """The tensor, if it is stored whole. Otherwise only a forward pass sees it."""
         tensor = torch_private.own_tensor(self.module, self.attribute)
-        return None if tensor is None or torch_private.is_sharded(tensor) else tensor
+        is_whole = tensor is None or type(tensor) in (Tensor, nn.Parameter) or not torch_private.is_sharded(tensor)
+        return tensor if is_whole else None
 
     def local(self) -> Tensor:
         """The tensor, or this rank's shard of it."""

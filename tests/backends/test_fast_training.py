@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import qat
 from qat.backends.triton.launch import Kernel
 from qat.graph import runtime_of
+from qat.graph.fast import FastTraining
 from tests.backends.oracle import DEVICE, needs_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot hold a grid", "ignore:All-NaN slice")
@@ -154,6 +155,23 @@ def test_all_weights_take_one_launch_each_way(monkeypatch):
         "_forward": 4,
         "_masked": 3,
     }
+
+
+@pytest.mark.parametrize("config", ["observed", "per tensor", "learned"])
+def test_stock_modules_give_the_same_without_their_shortcuts(config, monkeypatch):
+    def block():
+        return nn.Sequential(nn.Linear(5, 5), nn.GELU(), nn.Dropout(), nn.LayerNorm(5), nn.ReLU())
+
+    shared, reflected = block(), nn.Conv2d(3, 3, 3, padding=1, padding_mode="reflect")
+    model, x = nn.Sequential(block(), shared, shared, reflected, nn.BatchNorm2d(3), Net()).to(DEVICE), images()
+    qat.calibrate(qat.prepare(model, CONFIGS[config](), (x,)), [x])
+    results = []
+    for shortcuts in (FastTraining.shortcuts, {}):
+        monkeypatch.setattr(FastTraining, "shortcuts", shortcuts)
+        torch.manual_seed(0)
+        results.append(one_pass(copy.deepcopy(model), x, "auto"))
+    assert torch.equal(results[0][0], results[1][0])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
 def test_a_copy_reads_its_own_tensors():

@@ -15,8 +15,8 @@ from qat.backends.operands import Clip, Ranges
 from qat.backends.triton.arithmetic import encode, extend, narrow
 from qat.backends.triton.launch import Kernel, kernel
 
-_TILE = 4096
-_BYTES = tl.constexpr(_TILE // 8)
+# Elements and warps of a program, as measured on an H200.
+_FORWARD_TILE, _MASKED_TILE, _LEARNED_TILE = (4096, 8), (4096, 8), (4096, 8)
 
 
 @triton.jit
@@ -26,9 +26,9 @@ def pack(inside: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _places(size: tl.tensor) -> tuple[tl.tensor, ...]:
+def _places(size: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This tile's bytes and elements, and which of each exist."""
-    byte = tl.program_id(0).to(tl.int64) * _BYTES + tl.arange(0, _BYTES)
+    byte = tl.program_id(0).to(tl.int64) * (TILE // 8) + tl.arange(0, TILE // 8)
     index = byte[:, None] * 8 + tl.arange(0, 8)[None, :]
     return byte, byte * 8 < size, index, index < size
 
@@ -65,24 +65,28 @@ def _forward(
     HIGH: tl.constexpr,
     OBSERVE: tl.constexpr,
     SAVE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    byte, byte_exists, index, exists = _places(size)
+    byte, byte_exists, index, exists = _places(size, TILE)
     given = tl.load(x_ptr + index, exists, other=0)
     scale, offset = tl.load(scale_ptr + site), tl.load(offset_ptr + site)
+    lo, hi = tl.load(min_ptr + site), tl.load(max_ptr + site)
     x, passes = _clip(given.to(tl.float32), LOW, HIGH)
-    if OBSERVE:
-        extend(min_ptr + site, max_ptr + site, nonfinite_ptr + site, x, exists)
     _u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
     tl.store(y_ptr + index, narrow(steps * scale, y_ptr.dtype.element_ty), exists)
     if SAVE == "mask":
         tl.store(saved_ptr + byte, pack(inside & passes), byte_exists)
     if SAVE == "input":
         tl.store(saved_ptr + index, given, exists)
+    if OBSERVE:
+        extend(min_ptr + site, max_ptr + site, nonfinite_ptr + site, x, exists, lo, hi)
 
 
 @triton.jit
-def _masked(grad_ptr: tl.tensor, grad_x_ptr: tl.tensor, size: tl.tensor, mask_ptr: tl.tensor) -> None:
-    byte, byte_exists, index, exists = _places(size)
+def _masked(
+    grad_ptr: tl.tensor, grad_x_ptr: tl.tensor, size: tl.tensor, mask_ptr: tl.tensor, TILE: tl.constexpr
+) -> None:
+    byte, byte_exists, index, exists = _places(size, TILE)
     mask = tl.load(mask_ptr + byte[:, None], byte_exists[:, None], other=0).to(tl.int32)
     grad = tl.load(grad_ptr + index, exists, other=0)
     tl.store(grad_x_ptr + index, tl.where(mask & (1 << tl.arange(0, 8)) != 0, grad, tl.zeros_like(grad)), exists)
@@ -105,8 +109,9 @@ def _learned(
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
     SUMS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    _byte, _byte_exists, index, exists = _places(size)
+    _byte, _byte_exists, index, exists = _places(size, TILE)
     x, passes = _clip(tl.load(x_ptr + index, exists, other=0).to(tl.float32), LOW, HIGH)
     grad = tl.load(grad_ptr + index, exists, other=0).to(tl.float32)
     scale, offset = tl.load(scale_ptr + site), tl.load(offset_ptr + site)
@@ -126,17 +131,17 @@ def _constants(qmin: int, qmax: int, shift: float, clip: Clip) -> dict[str, floa
 
 @functools.cache
 def _forward_kernel(qmin: int, qmax: int, shift: float, clip: Clip, observe: bool, save: str) -> Kernel:
-    return kernel(
-        _forward, 4 if save == "input" else 3, **_constants(qmin, qmax, shift, clip), OBSERVE=observe, SAVE=save
-    )
+    (tile, warps), constants = _FORWARD_TILE, _constants(qmin, qmax, shift, clip)
+    return kernel(_forward, 4 if save == "input" else 3, warps, **constants, OBSERVE=observe, SAVE=save, TILE=tile)
 
 
 @functools.cache
 def _learned_kernel(qmin: int, qmax: int, shift: float, clip: Clip, sums: int) -> Kernel:
-    return kernel(_learned, 4, **_constants(qmin, qmax, shift, clip), SUMS=sums)
+    tile, warps = _LEARNED_TILE
+    return kernel(_learned, 4, warps, **_constants(qmin, qmax, shift, clip), SUMS=sums, TILE=tile)
 
 
-_masked_kernel = kernel(_masked, 3)
+_masked_kernel = kernel(_masked, 3, _MASKED_TILE[1], TILE=_MASKED_TILE[0])
 
 
 def activation(x: Tensor, y: Tensor, ranges: Ranges, site: int, clip: Clip, observe: bool, save: str) -> Tensor:
@@ -146,17 +151,17 @@ def activation(x: Tensor, y: Tensor, ranges: Ranges, site: int, clip: Clip, obse
     else:
         saved = torch.empty_like(x) if save == "input" else x
     launch = _forward_kernel(spec.qmin, spec.qmax, spec.zero_point_shift, clip, observe, save)
-    launch(-(-size // _TILE), x, y, size, saved, site, *ranges[1:6])
+    launch(-(-size // _FORWARD_TILE[0]), x, y, size, saved, site, *ranges[1:6])
     return saved
 
 
 def masked(grad: Tensor, grad_x: Tensor, mask: Tensor) -> None:
     size = grad.numel()
-    _masked_kernel(-(-size // _TILE), grad, grad_x, size, mask)
+    _masked_kernel(-(-size // _MASKED_TILE[0]), grad, grad_x, size, mask)
 
 
 def learned(grad: Tensor, x: Tensor, grad_x: Tensor, ranges: Ranges, site: int, clip: Clip, sums: int) -> None:
     spec, size = ranges.spec, x.numel()
     launch = _learned_kernel(spec.qmin, spec.qmax, spec.zero_point_shift, clip, sums)
     parameters = ranges.scale, ranges.offset, ranges.gradient, ranges.scale.numel()
-    launch(-(-size // _TILE), grad, x, grad_x, size, site, *parameters)
+    launch(-(-size // _LEARNED_TILE[0]), grad, x, grad_x, size, site, *parameters)

@@ -119,11 +119,19 @@ def cover(
 
 
 @triton.jit
-def extend(min_ptr: tl.tensor, max_ptr: tl.tensor, nonfinite_ptr: tl.tensor, x: tl.tensor, valid: tl.tensor) -> None:
-    """Add a tile's valid values to one pending range."""
+def extend(
+    min_ptr: tl.tensor,
+    max_ptr: tl.tensor,
+    nonfinite_ptr: tl.tensor,
+    x: tl.tensor,
+    valid: tl.tensor,
+    lo: tl.tensor,
+    hi: tl.tensor,
+) -> None:
+    """Add a tile's valid values to one pending range, which was [lo, hi] a moment ago."""
     # Once the first few tiles have set the range, hardly any other reaches beyond it, and one test spares those three
     # reductions and two atomics. NaN and infinities are never within.
-    within = (x >= tl.load(min_ptr)) & (x <= tl.load(max_ptr))
+    within = (x >= lo) & (x <= hi)
     if tl.min((within | ~valid).to(tl.int32)) == 0:
         x = tl.where(valid, finite_or_nan(x), float("nan"))
         lo, hi = tl.min(x), tl.max(x)

@@ -10,9 +10,12 @@ from torch import Tensor
 
 from qat.backends.grid import compute_dtype, dense_like
 from qat.backends.operands import Ranges
-from qat.backends.triton.arithmetic import divide, encode, finite_or_nan, narrow
+from qat.backends.triton.arithmetic import divide, encode, narrow
 from qat.backends.triton.launch import kernel
 from qat.backends.triton.tiling import Tiling, tile
+
+# Elements and warps of a program, as measured on an H200.
+_FORWARD_TILE, _OBSERVING_TILE, _BACKWARD_TILE = (4096, 8), (4096, 8), (4096, 8)
 
 
 @triton.jit
@@ -72,6 +75,9 @@ def _forward(
         scale_ptr, offset_ptr, rows, columns, row_tiles, column_tiles, PER_ROW, ONE_OFFSET, ROWS, COLUMNS
     )
     x = tl.load(x_ptr + index, valid, other=0).to(scale.dtype)
+    if OBSERVE:
+        known_lo = tl.load(min_ptr + parameter, exists, other=-float("inf"))
+        known_hi = tl.load(max_ptr + parameter, exists, other=float("inf"))
     if FUNCTION == "dequantize":
         y = (x + offset) * scale
     else:
@@ -80,17 +86,16 @@ def _forward(
     tl.store(y_ptr + index, narrow(y, y_ptr.dtype.element_ty), valid)
     if OBSERVE:
         AXIS: tl.constexpr = 1 if PER_ROW else 0
-        x = tl.where(valid, finite_or_nan(x), float("nan"))
+        events = tl.sum(x * 0, AXIS, keep_dims=True)  # NaN if any value is not finite
+        x = tl.where(valid, x + x * 0, float("nan"))
         lo, hi = tl.min(x, AXIS, keep_dims=True), tl.max(x, AXIS, keep_dims=True)
         if (column_tiles if PER_ROW else row_tiles) == 1:  # no other program has these ranges
-            tl.store(min_ptr + parameter, lo, lo < tl.load(min_ptr + parameter, exists, other=-float("inf")))
-            tl.store(max_ptr + parameter, hi, hi > tl.load(max_ptr + parameter, exists, other=float("inf")))
+            tl.store(min_ptr + parameter, lo, lo < known_lo)
+            tl.store(max_ptr + parameter, hi, hi > known_hi)
         else:
-            tl.atomic_min(min_ptr + parameter, lo, lo == lo, sem="relaxed")
-            tl.atomic_max(max_ptr + parameter, hi, hi == hi, sem="relaxed")
-        events = ((x != x) & valid).to(tl.int32)
-        if tl.max(events) != 0:
-            tl.store(nonfinite_ptr + parameter, 1.0, tl.max(events, AXIS, keep_dims=True) != 0)
+            tl.atomic_min(min_ptr + parameter, lo, lo < known_lo, sem="relaxed")
+            tl.atomic_max(max_ptr + parameter, hi, hi > known_hi, sem="relaxed")
+        tl.store(nonfinite_ptr + parameter, 1.0, events != events)
 
 
 @triton.jit
@@ -142,14 +147,23 @@ def _backward(
 
 
 def _arguments(
-    function: str, x: Tensor, scale: Tensor, offset: Tensor, qmin: int, qmax: int, blocks: Sequence[int], shift: float
+    function: str,
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    qmin: int,
+    qmax: int,
+    blocks: Sequence[int],
+    shift: float,
+    size: tuple[int, int],
 ) -> tuple[Tiling, tuple[Any, ...], dict[str, Any]]:
-    tiling = tile(tuple(x.shape), x.stride(), tuple(blocks))
+    tiling = tile(tuple(x.shape), x.stride(), tuple(blocks), size[0])
     dtype = compute_dtype(x.dtype, qmin, qmax)
     one_offset = offset.numel() == 1
     scale, offset = scale.to(x.device, dtype), offset.to(x.device, dtype)
     scale, offset = tiling.spread(scale), offset if one_offset else tiling.spread(offset)
     constants = {
+        "warps": size[1],
         "FUNCTION": function,
         "SHIFT": shift,
         "PER_ROW": tiling.per_row,
@@ -175,14 +189,14 @@ def forward(
     y = torch.empty_like(x, dtype=dtype)
     if x.numel():
         x = dense_like(x, y)
-        tiling, arguments, constants = _arguments(function, x, scale, offset, qmin, qmax, blocks, shift)
+        tiling, arguments, constants = _arguments(function, x, scale, offset, qmin, qmax, blocks, shift, _FORWARD_TILE)
         kernel(_forward, 4, OBSERVE=False, **constants)(tiling.programs, x, y, *arguments, None, None, None)
     return y
 
 
 def can_observe(x: Tensor, blocks: Sequence[int]) -> bool:
     """Whether the kernel meets the ranges of a dense, non-empty `x` in row-major order, and each in one place."""
-    tiling = tile(tuple(x.shape), x.stride(), tuple(blocks))
+    tiling = tile(tuple(x.shape), x.stride(), tuple(blocks), _OBSERVING_TILE[0])
     axes = [axis for axis in tiling.order if tiling.grid[axis] > 1]
     return tiling.repeated == tiling.compact and axes == sorted(axes)
 
@@ -191,7 +205,7 @@ def forward_observing(x: Tensor, ranges: Ranges, blocks: Sequence[int]) -> Tenso
     """Quantize-dequantize, and add `x` to the pending ranges. `ranges` holds this tensor's alone."""
     spec, y = ranges.spec, torch.empty_like(x)
     grid = ranges.scale, ranges.offset, spec.qmin, spec.qmax, blocks, spec.zero_point_shift
-    tiling, arguments, constants = _arguments("quantize_dequantize", x, *grid)
+    tiling, arguments, constants = _arguments("quantize_dequantize", x, *grid, _OBSERVING_TILE)
     kernel(_forward, 4, OBSERVE=True, **constants)(tiling.programs, x, y, *arguments, *ranges[3:6])
     return y
 
@@ -216,7 +230,7 @@ def backward(
         grad_scale, grad_offset = (p.new_zeros(p.shape if needed else 0) for p, needed in wanted)
         return grad_x, grad_scale, grad_offset
     x, grad = dense_like(x, grad_x), dense_like(grad, grad_x)
-    tiling, arguments, constants = _arguments(function, x, scale, offset, qmin, qmax, blocks, shift)
+    tiling, arguments, constants = _arguments(function, x, scale, offset, qmin, qmax, blocks, shift, _BACKWARD_TILE)
     sums = [tiling.new_partial_sums(arguments[0]) if needed else None for _, needed in wanted]
     launch = kernel(_backward, 5, NEEDS_SCALE=needs_scale, NEEDS_OFFSET=needs_offset, **constants)
     launch(tiling.programs, x, grad, grad_x, *arguments, *sums)

@@ -57,18 +57,20 @@ class Kernel:
                 f"The triton backend needs CUDA tensors, but got one on {args[0].device}. "
                 "Move the model, or call qat.set_backend('auto')."
             )
-        if device != torch.cuda.current_device():
+        if _several_devices() and device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self(programs, *args)
-        key = (device, *map(_variant, args[: self.varying]))
+        key: list[Any] = [device]
+        for arg in args[: self.varying]:
+            key += (not arg & 15,) if type(arg) is int else (arg.dtype, not arg.data_ptr() & 15)
         try:
-            run, stream, function, metadata, _ = self._compiled[key]
+            run, stream, function, metadata, _ = self._compiled[tuple(key)]
         except KeyError:
             compiled = self.compile(args)
             # Reading `run` loads the binary, so it comes before `function`. The binary lives as long as `compiled`.
             run, stream = compiled.run, triton.runtime.driver.active.get_current_stream
             function, metadata = compiled.function, compiled.packed_metadata
-            self._compiled[key] = run, stream, function, metadata, compiled
+            self._compiled[tuple(key)] = run, stream, function, metadata, compiled
         run(programs, 1, 1, stream(device), function, metadata, None, None, None, *args, *self._tail)
 
     def compile(self, args: tuple[Any, ...], target: Any = None) -> Any:
@@ -76,7 +78,8 @@ class Kernel:
         names = self.function.arg_names
         signature = dict(zip(names, map(_type, args), strict=False)) | dict.fromkeys(names[len(args) :], "constexpr")
         absent = {name: None for name, arg in zip(names, args, strict=False) if arg is None}
-        aligned = {(i,): [["tt.divisibility", 16]] for i, arg in enumerate(args[: self.varying]) if _variant(arg)[1]}
+        values = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args[: self.varying]]
+        aligned = {(i,): [["tt.divisibility", 16]] for i, value in enumerate(values) if value % 16 == 0}
         source = ASTSource(self.function, signature, self.constants | absent, aligned)
         # A fused multiply-add rounds once where the reference rounds twice.
         return triton.compile(source, target=target, options={"num_warps": self.warps, "enable_fp_fusion": False})
@@ -87,8 +90,9 @@ def kernel(function: Any, varying: int, warps: int = 8, **constants: Any) -> Ker
     return Kernel(function, varying, warps, constants)
 
 
-def _variant(arg: Tensor | int) -> tuple[torch.dtype | None, bool]:
-    return (None, not arg & 15) if isinstance(arg, int) else (arg.dtype, not arg.data_ptr() & 15)
+@functools.cache
+def _several_devices() -> bool:
+    return torch.cuda.device_count() > 1
 
 
 def _type(arg: Any) -> Any:

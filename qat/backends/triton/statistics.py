@@ -51,12 +51,13 @@ def _observe(
     while start < size:
         index = tl.multiple_of(start, TILE) + tl.arange(0, TILE)
         x = tl.load(x_ptr + index, index < size, other=0).to(tl.float32)
+        lo, hi = tl.load(min_ptr + site), tl.load(max_ptr + site)
         counted = (index < size) & (tl.abs(x) < float("inf"))
         if COUNT == "shared":
             _ptx("red.shared.add.u32 [$1], 1; mov.u32 $0, 0;", bins + 4 * tl.where(counted, _bin_of(x), _BINS))
         if COUNT == "global":
             tl.atomic_add(counts_ptr + site * _BINS + _bin_of(x), 1.0, counted, sem="relaxed")
-        extend(min_ptr + site, max_ptr + site, nonfinite_ptr + site, x, index < size)
+        extend(min_ptr + site, max_ptr + site, nonfinite_ptr + site, x, index < size, lo, hi)
         start += tl.num_programs(0).to(tl.int64) * TILE
     if COUNT == "shared":
         tl.debug_barrier()

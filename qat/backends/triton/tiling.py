@@ -7,8 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_TILE = 4096
-
 
 @dataclass(frozen=True)
 class Tiling:
@@ -59,8 +57,8 @@ class Tiling:
 
 
 @functools.lru_cache(maxsize=4096)
-def tile(shape: tuple[int, ...], strides: tuple[int, ...], blocks: tuple[int, ...]) -> Tiling:
-    """The tiling of a dense, non-empty tensor."""
+def tile(shape: tuple[int, ...], strides: tuple[int, ...], blocks: tuple[int, ...], elements: int) -> Tiling:
+    """The tiling of a dense, non-empty tensor into tiles of so many elements."""
     order = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
     grid = tuple(size // block for size, block in zip(shape, blocks, strict=True))
     # Each axis splits into one along which the parameters vary and one that shares them.
@@ -76,13 +74,13 @@ def tile(shape: tuple[int, ...], strides: tuple[int, ...], blocks: tuple[int, ..
     first_row = 0 if per_row else run_start(first_column, False)
     outer, rows, columns = map(math.prod, (sizes[:first_row], sizes[first_row:first_column], sizes[first_column:]))
     leading = first_column if per_row else first_row
-    width = _tile_width(rows, columns, per_row)
+    width = _tile_width(rows, columns, per_row, elements)
     repeated = (*sizes[:leading], *compact[leading:])
-    return Tiling(per_row, outer, rows, columns, _TILE // width, width, grid, order, compact, repeated)
+    return Tiling(per_row, outer, rows, columns, elements // width, width, grid, order, compact, repeated)
 
 
-def _tile_width(rows: int, columns: int, per_row: bool) -> int:
+def _tile_width(rows: int, columns: int, per_row: bool, elements: int) -> int:
     """The first of a few widths that wastes little on padding. A tile should be long where it shares parameters."""
-    widths = (4096, 512, 128, 32, 8) if per_row else (128, 32, 512, 4096, 8)
-    tiles = {width: -(-columns // width) * -(-rows // (_TILE // width)) for width in widths}
+    widths = (elements, 512, 128, 32, 8) if per_row else (128, 32, 512, elements, 8)
+    tiles = {width: -(-columns // width) * -(-rows // (elements // width)) for width in widths}
     return next(width for width in widths if tiles[width] <= 1.2 * min(tiles.values()))
