@@ -45,7 +45,9 @@ LEAST_GAIN = 0.002  # the share of the perplexity that a method must save to be 
 PLAIN = (
     "weight.observer=minmax",
     "weight.learned=false",
+    "methods.range_lr_decay=0",
     "methods.oscillation=none",
+    "methods.dampening=0.1",
     "methods.distill=0",
     "methods.quantized_share=1",
     "schedule.start=0",
@@ -268,7 +270,7 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face Hub, or a folder")
     parser.add_argument("--text", required=True, help="the text file to train and to choose settings on")
     parser.add_argument("--test", required=True, help="the text file to measure on")
-    parser.add_argument("--precisions", nargs="+", default=["w4g32", "w3g32"])
+    parser.add_argument("--precisions", nargs="+", default=["w4g32"])
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--sequence-length", type=int, default=256)
