@@ -15,7 +15,7 @@ import statistics
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -220,8 +220,8 @@ def main() -> None:
     with context.Manager() as manager, ProcessPoolExecutor(len(options.rows), context) as pool:
         ready, turns = manager.Barrier(len(options.rows)), (manager.Lock(), manager.Lock())  # the GPU's and a core's
         rows = {name: pool.submit(run_row, name, options, ready, turns[name in on_cpu]) for name in options.rows}
-        for name, row in rows.items():
-            results["rows"][name] = row.result()
+        for _ in as_completed(rows.values()):  # saved after each, so that an interrupted run keeps what it has
+            results["rows"] = {name: row.result() for name, row in rows.items() if row.done()}
             with atomic_path(options.out / "speed.json") as path:
                 path.write_text(json.dumps(results, indent=1))
     print(speed_report.write(results, options.out))

@@ -114,8 +114,8 @@ class _Weights(torch.autograd.Function):
                     f"A weight of shape {tuple(weight.shape)} was changed in place between its forward and backward "
                     "pass. Step its optimizer after the backward pass."
                 )
-        if not batch.fits(ctx.weights):
-            raise QatError("The model was moved or cast between its forward and backward pass. Run it again.")
+        if not batch.fits(ctx.weights) or not all(weight.data_ptr() for weight in ctx.weights):
+            raise QatError("A weight was moved, cast or freed between its forward and backward pass. Run it again.")
         grads = tuple(grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads)
         results = _weight_gradients(
             ctx, grads, gradient_sums(ctx.next_functions[0][0], ctx.job[1].spec) if ctx.learns else 0

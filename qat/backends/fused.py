@@ -62,6 +62,8 @@ def _is_dense(shape: torch.Size, strides: tuple[int, ...]) -> bool:
 
 def laid_out(grad: Tensor, strides: tuple[int, ...]) -> Tensor:
     """`grad` in the memory order of the dense tensor that it belongs to."""
+    if not grad.data_ptr():  # autograd's zeros, as from `sgn`, have no memory
+        return torch.empty_strided(grad.shape, strides, dtype=grad.dtype, device=grad.device).zero_()
     own = grad.stride()
     if own == strides or all(a == b or size == 1 for a, b, size in zip(own, strides, grad.shape, strict=True)):
         return grad

@@ -95,6 +95,12 @@ def test_writing_through_a_view(like, view):
     same(given.grad, grads)
 
 
+def test_a_gradient_of_zeros_without_memory(like):
+    x = torch.randn(50).to(like).requires_grad_()
+    fused.activation(fused.kernels_for(x), x, new_ranges(1, like.device), 0).sgn().sum().backward()
+    assert not x.grad.any()
+
+
 def test_range_gradients_are_left_alone_when_others_are_asked_for(like):
     ranges, x = new_ranges(1, like.device), torch.randn(50).to(like).requires_grad_()
     y = fused.activation(fused.kernels_for(x), x, ranges, 0, learner=torch.zeros((), requires_grad=True))
