@@ -94,7 +94,7 @@ class QuantizationAwareTraining(Callback):
         if self.config.enabled and companions.is_tuning(trainer) and self._own_runtime(pl_module) is None:
             # A learning rate or a batch size must be found for the model that will be trained, the quantized one.
             trainer.fit_loop.setup_data()
-            calibration.calibrate(trainer, self.config, self.calibration_data)
+            self._calibrate_for_training(trainer, pl_module)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._let_go(pl_module)
@@ -214,10 +214,15 @@ class QuantizationAwareTraining(Callback):
         if self._hold is not None:
             self._hold.renew()
 
+    def _calibrate_for_training(self, trainer: Trainer, pl_module: LightningModule, batch: Any = None) -> None:
+        runtime, untrained = runtime_of(pl_module), self._norms.untrained(pl_module)
+        if runtime is not None and untrained:
+            api.remove(pl_module)  # Its ranges come from statistics that the first step would overturn.
+        if runtime is None or untrained or not runtime.calibrated:
+            calibration.calibrate(trainer, self.config, self.calibration_data, batch, untrained)
+
     def _start(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
-        runtime = runtime_of(pl_module)
-        if runtime is None or not runtime.calibrated:
-            calibration.calibrate(trainer, self.config, self.calibration_data, batch)
+        self._calibrate_for_training(trainer, pl_module, batch)
         if self._hold is not None:
             self._hold.release()
         companions.forget_float_scores(trainer)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from qat.errors import QatError
 from qat.graph import distributed, runtime_of
 from qat.lightning import loaders
 from qat.lightning.rehearsal import Rehearsal
+
+log = logging.getLogger(__name__)
 
 _STEPS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
@@ -50,13 +53,21 @@ def rehearsing(
         yield batches, forward
 
 
-def calibrate(trainer: Trainer, config: QuantConfig, data: Iterable[Any] | None, current: Any = None) -> None:
-    """Prepare the trainer's module if it is not yet, and set its ranges. If that fails, it stays as it was."""
+def calibrate(
+    trainer: Trainer,
+    config: QuantConfig,
+    data: Iterable[Any] | None,
+    current: Any = None,
+    untrained_norms: Sequence[Any] = (),
+) -> None:
+    """Prepare the trainer's module if it is not yet, and set its ranges. If that fails, it stays float."""
     module = trainer.lightning_module
     fresh = runtime_of(module) is None
     with rehearsing(trainer, config.schedule.calibration_batches, data, current) as (batches, forward):
         if not batches:
             raise QatError("There is no batch to calibrate on. Is the data empty, or an iterator that is used up?")
+        if untrained_norms:
+            _first_statistics(module, untrained_norms, batches, forward)
         if fresh:
             api.prepare(module, config, batches[0], forward=forward)
         try:
@@ -65,6 +76,21 @@ def calibrate(trainer: Trainer, config: QuantConfig, data: Iterable[Any] | None,
             if fresh:
                 api.remove(module)
             raise
+
+
+def _first_statistics(model: torch.nn.Module, norms: Sequence[Any], batches: list[Any], forward: Rehearsal) -> None:
+    """Calibration runs in eval mode, where an untrained BatchNorm gives values nothing like those of training."""
+    log.info("%d BatchNorm layers are untrained, so their statistics are measured before calibration.", len(norms))
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
+        for norm in norms:
+            stack.callback(setattr, norm, "momentum", norm.momentum)
+            norm.training, norm.momentum = True, None  # a plain average over the batches
+        for batch in batches:
+            forward(batch)
+    distributed.take_from_first_rank([part for norm in norms for part in (norm.running_mean, norm.running_var)])
 
 
 def _training_data(trainer: Trainer) -> Any:

@@ -76,6 +76,11 @@ class Norms:
             if norm.training:  # Checked before every batch, because any hook may call `train()`.
                 norm.eval()
 
+    def untrained(self, model: nn.Module) -> list[_BatchNorm]:
+        """Those that are about to train, and still have the statistics they were made with."""
+        norms = self._modules(model).values() if self.config.mode == "qat" else ()
+        return [norm for norm in norms if norm.training and _has_initial_statistics(norm)]
+
     def agree(self, model: nn.Module) -> None:
         """Give all ranks the statistics of the first, since a checkpoint holds only one set.
 
@@ -107,3 +112,10 @@ class Norms:
                 path: [buffer.clone() for buffer in norm.buffers(recurse=False)] for path, norm in norms.items()
             }
             methods.reestimate_batchnorm(model, batches, forward=forward, norms=norms.values())
+
+
+def _has_initial_statistics(norm: _BatchNorm) -> bool:
+    mean, variance = norm.running_mean, norm.running_var
+    if mean is None or variance is None or nn.parameter.is_lazy(mean):
+        return False
+    return not mean.any() and bool((variance == 1).all())

@@ -152,6 +152,19 @@ def test_batchnorm_is_reestimated_as_it_freezes_and_never_after():
     assert torch.equal(model.net[1].running_mean, history.statistics[8])
 
 
+@pytest.mark.parametrize("validated_first", [False, True])
+def test_from_scratch_the_ranges_are_those_of_training_mode(validated_first):
+    """With its initial statistics, BatchNorm in eval mode would let these tiny inputs stay tiny."""
+    model, data = Classifier(), loader(gain=0.01)
+    settings = ("a8w8", "activation.observer=minmax", "schedule.freeze_ranges=0", "schedule.freeze_batchnorm=null")
+    if validated_first:
+        trainer(callback(*settings, calibration_data=data)).validate(model, data, verbose=False)
+    quantized = fit(model, callback(*settings), train=data, max_steps=1).callback_metrics["train_loss"]
+    in_float = fit(Classifier(), train=data, max_steps=1).callback_metrics["train_loss"]
+    assert quantized.item() == pytest.approx(in_float.item(), abs=0.02)
+    assert 255 * max(scale for name, (_, scale, _) in runtime_of(model).ranges().items() if "relu" in name) > 1
+
+
 def test_huge_validation_batches_move_no_range():
     states = []
     for gain in (1, 100):
