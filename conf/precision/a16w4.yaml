@@ -9,5 +9,11 @@ preset:
   weight:
     bits: 4
     mapping: affine
-    observer: minmax
+    observer: mse
+    learned: true
   per_channel: true
+  methods:
+    range_lr: 0.01
+    range_lr_decay: 10
+    equalize: true # acts only where weights have one range per tensor
+    reestimate_batchnorm: true

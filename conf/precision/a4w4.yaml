@@ -5,9 +5,16 @@ preset:
   activation:
     bits: 4
     mapping: affine
-    observer: moving_average
+    observer: histogram
+    learned: true
   weight:
     bits: 4
     mapping: affine
-    observer: minmax
+    observer: mse
+    learned: true
   per_channel: true
+  methods:
+    range_lr: 0.03
+    range_lr_decay: 10
+    equalize: true # acts only where weights have one range per tensor
+    reestimate_batchnorm: true

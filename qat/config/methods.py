@@ -14,6 +14,7 @@ class Methods:
     """Every method is off here; the presets turn on those that helped."""
 
     range_lr: float = 3e-3  # Adam's step for learned ranges (`Spec.learned`), in log space
+    range_lr_decay: int = 0  # that step falls as 1 / sqrt(1 + steps / this); 0 keeps it constant
     equalize: bool = False  # cross-layer equalization, where weights are per tensor
     reestimate_batchnorm: bool = False
     reestimate_batches: int = 32
@@ -27,7 +28,7 @@ class Methods:
     quantized_share: float = 1.0  # quantization noise: the share of the weights that a training step quantizes
 
     def __post_init__(self) -> None:
-        for key in ("range_lr", "distill"):
+        for key in ("range_lr", "range_lr_decay", "distill"):
             self._require(key, 0 <= getattr(self, key) < math.inf, "0 or more")
         for key in ("oscillation_momentum", "oscillation_threshold", "dampening", "quantized_share"):
             self._require(key, 0 < getattr(self, key) <= 1, "above 0 and at most 1")

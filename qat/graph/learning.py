@@ -9,7 +9,7 @@ from qat.config import Spec
 from qat.observers.base import RangeModule
 
 _BETAS = (0.9, 0.999)
-_OFFSET_SHARE = 1.0
+_LEAST_DECAY = 0.02
 
 
 class Learner(RangeModule):
@@ -25,6 +25,7 @@ class Learner(RangeModule):
     def __init__(self, spec: Spec, size: int, device: torch.device) -> None:
         super().__init__()
         self.spec = spec
+        self.decay_steps = 0  # methods.range_lr_decay
         self.register_buffer("gradient", torch.zeros(2, size, dtype=torch.float32, device=device), persistent=False)
         for name in ("mean", "square"):
             self.register_buffer(name, torch.zeros(2, size, dtype=torch.float32, device=device))
@@ -38,18 +39,14 @@ class Learner(RangeModule):
         self.exact_offset.copy_(torch.where(fresh, offset, self.exact_offset))
         # Data of one sign, as after a ReLU, has nothing to gain from another offset, and a level to lose.
         two_sided = (offset > -self.spec.qmax) & (offset < -self.spec.qmin)
-        self.offset_rate.copy_(torch.where(fresh, two_sided * self._offset_rate, self.offset_rate))
-
-    @property
-    def _offset_rate(self) -> float:
-        return _OFFSET_SHARE * (self.spec.qmax - self.spec.qmin)
+        self.offset_rate.copy_(torch.where(fresh, two_sided * (self.spec.qmax - self.spec.qmin), self.offset_rate))
 
     def centre(self, chosen: Tensor, offset: Tensor) -> None:
         """Put zero in the middle of the chosen ranges."""
         if self.spec.mapping == "affine":
             for state in (offset, self.exact_offset):
                 state.masked_fill_(chosen, -((self.spec.qmin + self.spec.qmax + 1) // 2))
-            self.offset_rate.masked_fill_(chosen, self._offset_rate)
+            self.offset_rate.masked_fill_(chosen, self.spec.qmax - self.spec.qmin)
 
     def update(self, scale: Tensor, offset: Tensor, rate: float) -> None:
         spec, gradient = self.spec, self.gradient
@@ -63,6 +60,9 @@ class Learner(RangeModule):
         steps = self.steps.clamp(min=1)
         spread = (self.square / (1 - _BETAS[1] ** steps)).sqrt() + 1e-20
         move = self.mean / spread * (active * -rate / (1 - _BETAS[0] ** steps))
+        if self.decay_steps:
+            # The run's length is unknown here. Large first steps suit a short one, and their decay a long one.
+            move *= (1 + steps / self.decay_steps).rsqrt().clamp(min=_LEAST_DECAY)
         scale.mul_(move[0].exp()).clamp_(min=spec.scale_floor)
         if spec.mapping == "affine":
             self.exact_offset.addcmul_(move[1], self.offset_rate).clamp_(-spec.qmax, -spec.qmin)

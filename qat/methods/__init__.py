@@ -30,6 +30,9 @@ def _chosen_methods(runtime: Runtime) -> dict[str, Method]:
     methods: dict[str, Method] = {}
     if not runtime.quantizers:
         return methods
+    for table in runtime.tables:
+        if table.learner is not None:
+            table.learner.decay_steps = switches.range_lr_decay
     if switches.equalize:
         methods["equalization"] = Equalization()
     if switches.distill:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from qat import torch_private
 from qat.graph.method import Method
 from qat.graph.runtime import Runtime
 from qat.graph.weights import WeightQuantizer
@@ -43,7 +44,7 @@ class WeightFollowing(Method):
             elif weight.block is None:  # elsewhere the multiplier is a sign
                 tensor = weight.scaled(tensor)
             tensors.append(tensor.detach())
-        return torch.stack(torch._foreach_norm(tensors, 2, dtype=_wide(tensors))).float()
+        return torch.stack(torch_private.norms(tensors, 2, dtype=_wide(tensors))).float()
 
     @torch.no_grad()
     def after_calibration(self, runtime: Runtime) -> None:

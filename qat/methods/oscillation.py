@@ -29,6 +29,7 @@ class Oscillation(Method):
     rate: Tensor
     usual_level: Tensor
     held: Tensor
+    anchor: Tensor  # the value that a held weight keeps, where it cannot keep its level
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()
@@ -45,6 +46,8 @@ class Oscillation(Method):
             ("held", torch.bool, False),
         ):
             self.register_buffer(name, torch.full((size,), blank, dtype=dtype, device=runtime.device))
+        is_anchored = self.switches.oscillation == "freeze" and any(_is_anchored(q) for q, _ in self.tracked)
+        self.register_buffer("anchor", torch.zeros(size * is_anchored, dtype=torch.float32, device=runtime.device))
         self._warned = False
 
     def after_calibration(self, runtime: Runtime) -> None:
@@ -67,6 +70,7 @@ class Oscillation(Method):
                 steps = (x / scale - spec.zero_point_shift).round()
                 level[span].view(x.shape).copy_(steps.clamp(spec.qmin + offset, spec.qmax + offset))
                 grids.append((quantizer, span, weight, x, scale))
+        was_held = self.held.clone()
         pull = self._track(level)
         if pull is None:
             return
@@ -76,6 +80,9 @@ class Oscillation(Method):
             )
             if quantizer.multiplier is not None:
                 centre = unscale(centre, quantizer.multiplier, weight.reshape(quantizer.view))
+            if len(self.anchor) and _is_anchored(quantizer):
+                anchor = self.anchor[span].view(centre.shape)
+                centre = anchor.copy_(torch.where(was_held[span].view(centre.shape), anchor, centre))
             if weight.requires_grad:
                 weight.lerp_(
                     centre.reshape(weight.shape).to(weight.dtype), pull[span].view(weight.shape).to(weight.dtype)
@@ -107,6 +114,11 @@ class Oscillation(Method):
         size = max(1, len(self.rate))
         oscillating = (self.rate > self.switches.oscillation_threshold) & ~self.held
         return {"oscillating_share": int(oscillating.sum()) / size, "frozen_share": int(self.held.sum()) / size}
+
+
+def _is_anchored(quantizer: WeightQuantizer) -> bool:
+    """Whether the grid moves with a BatchNorm's variance. Holding a level there would feed that variance, and diverge."""
+    return quantizer.block is None and quantizer.weight_plan.batch_norm is not None
 
 
 def _on_grid(quantizer: WeightQuantizer, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
