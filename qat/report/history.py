@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -53,10 +55,13 @@ class RangeHistory(Method):
         """The lowest and highest value that each quantizer's ranges reach."""
         ends = torch.cat([torch.stack(limits(t.spec, t.scale, t.offset)) * t.known for t in runtime.tables], 1)
         owners = torch.repeat_interleave(self.sizes, output_size=ends.shape[1])
-        now = ends.new_empty(self.snapshots.shape[1:])
-        now[0].scatter_reduce_(0, owners, ends[0], "amin", include_self=False)
-        now[1].scatter_reduce_(0, owners, ends[1], "amax", include_self=False)
-        return now
+        # A weight in groups has very many ranges, and a GPU's atomics would all queue for one address.
+        lanes = min(1024, ends.shape[1] // len(self.sizes))
+        places = torch.arange(len(owners), device=owners.device).remainder_(lanes).add_(owners, alpha=lanes)
+        low, high = (ends.new_full((len(self.sizes), lanes), empty) for empty in (math.inf, -math.inf))
+        low.view(-1).scatter_reduce_(0, places, ends[0], "amin")
+        high.view(-1).scatter_reduce_(0, places, ends[1], "amax")
+        return torch.stack([low.amin(1), high.amax(1)])
 
     def courses(self, runtime: Runtime) -> dict[str, Course]:
         steps = [*range(1, self.steps, _spacing(self.steps - 1)), self.steps]

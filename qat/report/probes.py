@@ -40,8 +40,8 @@ class Measuring(Evaluation):
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
         result = super().weight(site, quantizer, weight, bias)
         if quantizer.name not in self.found:
-            folded, scale, offset = quantizer.deployed(weight, bias)
-            self._statistics(quantizer).add(folded, Parameters(scale, offset), quantizer.block)
+            _, scale, offset = quantizer.deployed(weight, bias)
+            self._statistics(quantizer).add(quantizer.folded(weight), Parameters(scale, offset), quantizer.block)
         return result
 
 

@@ -25,7 +25,7 @@ def x(monkeypatch):
                 patch.setattr(
                     builder, "set_grid_idx", lambda i, *_: type(builder).set_grid_idx(builder, programs - 1 - i, 0, 0)
                 )
-                launch(kernel, 2, *args)
+                launch(kernel, 8, *args)
 
         launch = Kernel.__call__
         monkeypatch.setattr(Kernel, "__call__", last_programs)
