@@ -59,8 +59,8 @@ class Target:
 
     @classmethod
     def from_dict(cls, data: object) -> Target:
-        kinds = values.field_types(cls)
-        fields = {}
+        kinds = values.field_types(Target)
+        fields: dict[str, Any] = {}
         for name, value in values.section(data, kinds, "target").items():
             key = f"target.{name}"
             if name in ("ops", "share"):
@@ -68,7 +68,7 @@ class Target:
             else:
                 reader = {"precisions": _read_precisions, "fuse": _read_fusions, "rules": read_rules}.get(name)
                 fields[name] = reader(value, key) if reader else values.convert(value, kinds[name], key)
-        return cls(**fields)  # type: ignore[arg-type]
+        return cls(**fields)
 
     def to_dict(self) -> dict[str, Any]:
         fuse: dict[str, list[str]] = {}

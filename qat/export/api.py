@@ -99,7 +99,10 @@ def export(
         runtime, flat = _runtime_over(model), FlatModel(model, example_inputs)
         batches = [flat.example] if verify is True else map(flat.flatten, verify or ())
         axes = _dynamic_axes(flat, dynamic_axes, chosen.dynamic_batch)
-        written = writer.write(Job(runtime, flat, path, axes, accelerator))
+        try:
+            written = writer.write(Job(runtime, flat, path, axes, accelerator))
+        except OSError as error:
+            raise QatError(f"Cannot write {path}: {error}.") from error
         if written.undelegated:
             message = f"These ops of {path.name} were not delegated, and run on the CPU: "
             warnings.warn(f"{message}{', '.join(written.undelegated)}.", QatWarning, stacklevel=2)
@@ -137,11 +140,7 @@ def _runtime_over(model: nn.Module) -> Runtime:
     owners = {scope.owner for scope in found if scope is not None and isinstance(scope.owner, Runtime)}
     if len(owners) > 1:
         raise QatError("This model holds parts that were prepared separately. Export each part by itself.")
-    runtime = owners.pop() if owners else prepared_runtime(model)
-    if not torch_private.has_forward(model):
-        children = ", ".join(name for name, _ in model.named_children())
-        raise QatError(f"{type(model).__name__} has no forward. Export the submodule that does the work: {children}.")
-    return runtime
+    return owners.pop() if owners else prepared_runtime(model)
 
 
 def _as_deployed(model: nn.Module, runtime: Runtime) -> nn.Module:

@@ -81,6 +81,7 @@ class Captured:
     weights: dict[Site, list[Stored]] = field(default_factory=lambda: defaultdict(list))
     biases: dict[Site, list[Stored]] = field(default_factory=lambda: defaultdict(list))
     clips: dict[Site, list[Grid | None]] = field(default_factory=lambda: defaultdict(list))  # see `Capture.compute`
+    awaiting_norm: set[Site] = field(default_factory=set)  # folded layers whose BatchNorm has not run since
     _distinct: dict[str, list[Stored]] = field(default_factory=dict)
 
     def intern(self, stored: Stored) -> Stored:
@@ -104,6 +105,10 @@ def grid_of(quantizer: Quantizer) -> Grid:
 
 def is_folded(site: Site) -> bool:
     return bool(site.weights) and site.weights[0][1].norm is not None
+
+
+def parted_from_norm(layer: Site) -> QatError:
+    return QatError(f"{layer.name} and its BatchNorm deploy as one layer. Export a module that runs both.")
 
 
 def is_fused_clip(runtime: Runtime, site: Site, operands: list[Tensor]) -> bool:
@@ -195,7 +200,13 @@ class Capture(Evaluation):
         self.captured.biases[site].append(self.captured.intern(stored))
 
     def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
-        if is_fused_clip(self.runtime, site, op.operands(args, kwargs)):
+        if is_folded(site):
+            self.captured.awaiting_norm.add(site)
+        elif site.folded_into is not None:
+            if site.folded_into not in self.captured.awaiting_norm:
+                raise parted_from_norm(site.folded_into)
+            self.captured.awaiting_norm.remove(site.folded_into)
+        elif is_fused_clip(self.runtime, site, op.operands(args, kwargs)):
             # Integer kernels absorb a clip only if their grid ends where it does. Note the grids that go on beyond.
             assert site.output is not None
             self.require(site.output)

@@ -24,6 +24,11 @@ DOMAIN = "qat"
 _PROTOBUF_LIMIT = 2**31 - 2**26  # with room for the graph itself
 
 
+def _marker(name: str, inputs: tuple[Tensor, ...], index: int, shape: torch.Size) -> Tensor:
+    dtype = inputs[0].dtype if inputs else torch.float32
+    return torch.onnx.ops.symbolic(f"{DOMAIN}::{name}", inputs, {"index": index}, dtype=dtype, shape=shape, version=1)
+
+
 class _Markers(Emitter):
     """Opaque nodes, which ONNX's optimizer can neither fold into float constants nor merge."""
 
@@ -37,12 +42,10 @@ class _Markers(Emitter):
 
     def activation(self, x: Tensor, grid: Grid, label: str | None) -> Tensor:
         self.activations.append((grid, label))
-        attributes = {"index": len(self.activations) - 1}
-        return torch.onnx.ops.symbolic(f"{DOMAIN}::Grid", (x,), attributes, dtype=x.dtype, shape=x.shape, version=1)
+        return _marker("Grid", (x,), len(self.activations) - 1, x.shape)
 
     def constant(self, stored: Stored) -> Tensor:
-        attributes, shape = {"index": self.stored[stored]}, stored.value.shape
-        return torch.onnx.ops.symbolic(f"{DOMAIN}::Stored", (), attributes, dtype=torch.float32, shape=shape, version=1)
+        return _marker("Stored", (), self.stored[stored], stored.value.shape)
 
     def needs_grid_before_clip(self, grid: Grid) -> bool:
         return self.fusing and grid.qmax - grid.qmin == 255

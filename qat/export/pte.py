@@ -27,7 +27,6 @@ from qat.export.tracing import first_line
 from qat.files import atomic_path
 from qat.torch_private import tree_leaves
 
-# The U55 and U65 work too, but have no 4-bit weights.
 DEFAULT_ACCELERATOR = "ethos-u85-256"
 
 

@@ -16,7 +16,17 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
 from qat.errors import QatError
-from qat.export.capture import Capture, Captured, Grid, Stored, channels_first, grid_of, is_folded, is_fused_clip
+from qat.export.capture import (
+    Capture,
+    Captured,
+    Grid,
+    Stored,
+    channels_first,
+    grid_of,
+    is_folded,
+    is_fused_clip,
+    parted_from_norm,
+)
 from qat.export.signature import FlatModel
 from qat.graph import ops
 from qat.graph.executor import Evaluation
@@ -184,7 +194,11 @@ def trace(runtime: Runtime, flat: FlatModel, emitter: Emitter, axes: DynamicAxes
             except QatError:
                 raise
             except Exception as error:
-                raise QatError(f"{type(flat.model).__name__} fails on example_inputs: {first_line(error)}") from error
+                hint = " Export the submodule that does the work." if isinstance(error, NotImplementedError) else ""
+                message = f"{type(flat.model).__name__} fails on example_inputs: {first_line(error)}{hint}"
+                raise QatError(message) from error
+        if captured.awaiting_norm:
+            raise parted_from_norm(captured.awaiting_norm.pop())
         flat.constants = nn.Module()
         emitter.start(captured.distinct(), flat.constants)
         with executing(runtime, partial(_Tracing, runtime, captured, emitter)):

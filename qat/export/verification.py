@@ -158,8 +158,9 @@ def verify(
                 largest, worst = gap, _worst_samples(inputs, gaps, runner)
             if (step := _step_of(ours, seen)) is not None:
                 steps.append(round(min(gap / step, 2**31)))
-        if (ours_chosen := _choices(expected[0])) is not None:
-            equal += int((ours_chosen == _choices(actual[0])).sum())
+        ours_chosen, theirs_chosen = _choices(expected[0]), _choices(actual[0])
+        if ours_chosen is not None and theirs_chosen is not None:
+            equal += int((ours_chosen == theirs_chosen).sum())
             predictions += ours_chosen.numel()
     if not worst:
         raise QatError("verify got no batches. Was the iterator already used up?")

@@ -150,6 +150,10 @@ def test_models_that_cannot_be_exported(tmp_path):
     ]:
         with pytest.raises(qat.QatError, match=message):
             qat.export(model, path, x)
+    stem = nets.trained("a8w8").stem
+    for part, inputs in ((stem[0], nets.held_out(2)), (stem[1], torch.ones(2, 8, 8, 8))):
+        with pytest.raises(qat.QatError, match=r"stem\.0:conv and its BatchNorm deploy as one"):
+            qat.export(part, path, inputs)
     assert not path.exists()
 
 
