@@ -94,10 +94,7 @@ class QuantConfig:
     def unmatched(self, module_paths: Iterable[str]) -> list[str]:
         """The patterns of `include` and the rules that name none of these modules, which is most often a typo."""
         paths = list(module_paths)
-        # A preset is written for many models, and its rules need not apply to each.
-        presets = [layer.settings.get("rules") for layer in self._layers if not layer.explicit]
-        own = set(self.rules).difference(*(read_rules(rules, "rules") for rules in presets))
-        patterns = dict.fromkeys([*self.include, *(p for rule in self.rules if rule in own for p in rule.match)])
+        patterns = dict.fromkeys([*self.include, *(p for rule in self.rules if not rule.optional for p in rule.match)])
         return [pattern for pattern in patterns if not any(covers([pattern], path) for path in paths)]
 
     def to_dict(self) -> dict[str, Any]:
@@ -157,7 +154,9 @@ def build(layers: Sequence[Layer], target: Target) -> QuantConfig:
         draft.apply(rule, explicit=explicit)
         for part, changes in rule.parts:
             undecided[part] = undecided.get(part, True) and changes is not None and part not in draft.quantized
-        fields["rules"] += read_rules(settings.get("rules"), "rules")
+        # A preset is written for many models, so its rules need not apply to each.
+        rules = read_rules(settings.get("rules"), "rules")
+        fields["rules"] += rules if explicit else tuple(replace(each, optional=True) for each in rules)
         for name in ("schedule", "methods"):
             fields[name] = values.updated(fields[name], settings.get(name), name)
         fields.update(

@@ -34,13 +34,14 @@ class Rule:
     parts: tuple[tuple[str, Changes | None], ...] = ()
     per_channel: bool | None = None
     bias: Bias | None = None
+    optional: bool = False  # its patterns need not name a module
 
     def selects(self, module_path: str, op_kind: str) -> bool:
         return (not self.op or op_kind in self.op) and (not self.match or covers(self.match, module_path))
 
     def to_dict(self) -> dict[str, Any]:
         selection = {"match": list(self.match), "op": list(self.op)}
-        options = {"per_channel": self.per_channel, "bias": self.bias}
+        options = {"per_channel": self.per_channel, "bias": self.bias, "optional": self.optional or None}
         return {
             **{key: value for key, value in selection.items() if value},
             **{part: None if changes is None else dict(changes) for part, changes in self.parts},
@@ -78,7 +79,7 @@ def read_rules(value: object, key: str) -> tuple[Rule, ...]:
 def _read_rule(value: object, key: str) -> Rule:
     if isinstance(value, Rule):
         return value
-    settings = values.section(value, ("match", "op", "skip", *PART_KEYS), key)
+    settings = values.section(value, ("match", "op", "skip", "optional", *PART_KEYS), key)
     match = values.convert(settings.get("match"), tuple[str, ...], f"{key}.match")
     op = read_kinds(settings.get("op"), f"{key}.op")
     if not match and not op:
@@ -90,7 +91,8 @@ def _read_rule(value: object, key: str) -> Rule:
         rule = Rule(parts=tuple((part, None) for part in specs.PARTS))
     elif rule == Rule() and "skip" not in settings:
         raise ConfigError(f"{key} changes nothing. Give it 'skip: true' or one of: {', '.join(PART_KEYS)}.")
-    return replace(rule, match=match, op=op)
+    optional = values.convert(settings.get("optional", False), bool, f"{key}.optional")
+    return replace(rule, match=match, op=op, optional=optional)
 
 
 class Draft:

@@ -1,6 +1,6 @@
 import pytest
 
-from qat.config import OpSpecs, get_config
+from qat.config import OpSpecs, QuantConfig, get_config
 from qat.errors import ConfigError
 
 FLOAT = OpSpecs(None, None, None, "float")
@@ -84,7 +84,8 @@ def test_dynamic_tokens_on_linear_inputs_only():
 def test_patterns_that_name_no_module_are_listed():
     config = with_rules({"match": ["haed", "*.conv"], "skip": True}, include=["net", "student"])
     assert config.unmatched(["", "net", "net.conv", "net.head"]) == ["student", "haed"]
-    assert get_config("w4g32").unmatched(["", "fc"]) == []
+    assert with_rules({"match": "aux", "skip": True, "optional": True}).unmatched([""]) == []
+    assert QuantConfig.from_dict(get_config("w4g32").to_dict()).unmatched(["", "fc"]) == []
 
 
 @pytest.mark.parametrize(
