@@ -14,9 +14,16 @@ from qat.graph.runtime import Runtime, runtime_of
 
 def call_with(model: Callable[..., Any], inputs: Any) -> Any:
     """Call a model on a tensor, on positional arguments in a tuple or list, or on keyword arguments in a mapping."""
-    if isinstance(inputs, Mapping):
-        return model(**inputs)
-    return model(*inputs) if type(inputs) in (tuple, list) else model(inputs)
+    try:
+        if isinstance(inputs, Mapping):
+            return model(**inputs)
+        return model(*inputs) if type(inputs) in (tuple, list) else model(inputs)
+    except (TypeError, NotImplementedError) as error:
+        error.add_note(
+            "qat passes a tuple or list as positional arguments, and a mapping as keyword arguments. If a batch "
+            "holds more than the model takes, such as labels, say how to run it: forward=lambda batch: model(batch[0])."
+        )
+        raise
 
 
 def runs_on(
