@@ -11,6 +11,7 @@ from torch import nn
 from qat.checkpoint.files import Source, read
 from qat.checkpoint.models import float_part, load_whole, plan_prefixes, renamed
 from qat.config import QuantConfig
+from qat.errors import QatError
 from qat.graph import state
 from qat.graph.runtime import unwrapped
 
@@ -30,6 +31,9 @@ def load(model: Model, source: Source, *, quantized: bool = True, strict: bool =
         quantized: False takes only the float weights, as when starting again at another precision.
         strict: Whether the names of the weights must all match, as in `load_state_dict`.
     """
+    if not isinstance(model, nn.Module):
+        given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise QatError(f"qat.load takes a model first, not {given}: qat.load(MyModel(...), path).")
     root = unwrapped(model)
     stored = renamed(read(source)["state_dict"], root)
     load_whole(root, stored if quantized else float_part(stored), partial(root.load_state_dict, strict=strict))

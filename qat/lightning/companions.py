@@ -25,6 +25,11 @@ log = logging.getLogger(__name__)
 
 
 def check_strategy(trainer: Trainer, capture: bool) -> None:
+    if type(trainer).__module__.startswith("pytorch_lightning"):
+        raise QatError(
+            "This trainer comes from the package pytorch_lightning, which cannot be mixed with the package lightning. "
+            "Replace `import pytorch_lightning as pl` by `import lightning.pytorch as pl`; nothing else changes."
+        )
     strategy = trainer.strategy
     name = type(strategy).__name__
     sharded = isinstance(strategy, strategies.ModelParallelStrategy)

@@ -232,6 +232,12 @@ def test_the_plan_has_a_size_limit(trained, monkeypatch):
         model.state_dict()
 
 
+def test_load_takes_a_model_first(trained):
+    for arguments in ((Classifier, trained[1]), (trained[1], Classifier())):
+        with pytest.raises(QatError, match=r"qat.load\(MyModel"):
+            qat.load(*arguments)
+
+
 def test_a_file_without_weights(tmp_path):
     torch.save({"epoch": 3}, tmp_path / "nothing.pt")
     with pytest.raises(QatError, match="holds no weights"):

@@ -17,5 +17,6 @@ def test_the_examples_run():
             exec(compile(code, page, "exec"), names)
     assert runtime_of(names["net"]).calibrated
     assert runtime_of(names["four_bit"]).config.name == "a8w4"
+    assert Path("classifier.onnx").stat().st_size > 0
     with torch.no_grad():
         assert torch.equal(*(names[name].eval().net(names["images"]) for name in ("loaded", "mixed_in")))
