@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -19,6 +20,8 @@ from qat.graph.inputs import call_with, prepared_runtime, runs_on
 from qat.graph.method import before_ranges
 from qat.graph.recording import untouched
 from qat.graph.runtime import Runtime, runtime_of, unwrapped
+
+logger = logging.getLogger("qat")
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -62,10 +65,20 @@ def calibrate(model: Model, batches: Iterable[Any], *, forward: Callable[[Any], 
                 with untouched(root, training=False):
                     run()
         else:
+            _note_untrained_norms(runtime)
             injection.calibrate(runtime, runs if runtime.calibrated else _starting(runtime, runs))
             for method in runtime.methods:
                 method.after_calibration(runtime)
     return model
+
+
+def _note_untrained_norms(runtime: Runtime) -> None:
+    norms = [weight.norm for weight in runtime.folded if weight.norm and weight.norm.variance.module.training]
+    if norms and all(bool((norm.variance.whole() == 1).all()) for norm in norms):
+        logger.warning(
+            "This model's BatchNorm layers have never been trained, so eval mode shows calibration other values than "
+            "training will see. To train from scratch, leave out qat.calibrate: the first step then sets the ranges."
+        )
 
 
 def _starting(runtime: Runtime, runs: Iterator[Run]) -> Iterator[Run]:

@@ -117,7 +117,7 @@ class Oscillation(Method):
 
 
 def _is_anchored(quantizer: WeightQuantizer) -> bool:
-    """Whether the grid moves with a BatchNorm's variance. Holding a level there would feed that variance, and diverge."""
+    """Whether the grid moves with a BatchNorm's variance. Holding a level would feed back into that, and diverge."""
     return quantizer.block is None and quantizer.weight_plan.batch_norm is not None
 
 

@@ -71,6 +71,14 @@ def test_a_layer_that_starts_at_zero_learns_under_a_learned_range():
     assert F.mse_loss(model(x), x @ target) < 0.05 * (x @ target).var()
 
 
+def test_calibrating_an_untrained_norm_is_noted(caplog):
+    model = calibrated(Residual(), config(), images())
+    assert "never been trained" in caplog.text
+    caplog.clear()
+    qat.calibrate(train(model, images()), images())
+    assert not caplog.text
+
+
 def conv_norm():
     return nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3))
 
@@ -136,6 +144,16 @@ def test_freezing_holds_a_weight_at_its_usual_level():
     model, flips, levels = oscillate("freeze")
     assert (flips, levels) == (0, [0, 3])
     assert statistics(model) == {"oscillating_share": 0, "frozen_share": 0.5}
+
+
+def test_under_one_folded_range_a_frozen_weight_keeps_its_value():
+    switches = "methods.oscillation=freeze", "methods.oscillation_threshold=0.005"
+    model = train(calibrated(Residual(), config(*switches, per_channel=False), images()), images(15))
+    convolutions = [module.weight for module in model.modules() if isinstance(module, nn.Conv2d)]
+    before = torch.cat([weight.detach().flatten() for weight in convolutions])
+    train(model, [x * 3 for x in images(3, seed=1)])
+    unmoved = (torch.cat([weight.flatten() for weight in convolutions]) == before).float().mean()
+    assert 0.05 < unmoved < 0.9
 
 
 def test_dampening_calms_a_weight_without_holding_it():
