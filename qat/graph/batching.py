@@ -61,14 +61,20 @@ def _candidate(member: Member) -> _Candidate | None:
     return None if description is None else _Candidate(member, source, table, kernels, description)
 
 
+def _most_elements(device: torch.device) -> int:
+    if device.type == "cpu":
+        return 2**21  # malloc maps each larger block afresh, and its page faults cost more than quantizing it
+    # A group's gradients all arrive at once. Small groups let ranks exchange some while others are being computed.
+    return 2**23 if distributed.is_distributed() else 2**26
+
+
 def _groups(members: Iterable[Member]) -> list[Group]:
     """Groups of the members that a kernel can take, in their order."""
-    # A group's gradients all arrive at once. Small groups let ranks exchange some while others are being computed.
-    limit = 2**23 if distributed.is_distributed() else 2**26
     runs: dict[Any, list[list[_Candidate]]] = defaultdict(lambda: [[]])
     sizes: dict[Any, int] = defaultdict(int)
     for candidate in filter(None, map(_candidate, members)):
         tensor = candidate.source.whole()
+        limit = _most_elements(tensor.device)
         kind = candidate.table, tensor.dtype, type(candidate.description)
         if runs[kind][-1] and (len(runs[kind][-1]) == MAX_TENSORS or sizes[kind] + tensor.numel() > limit):
             runs[kind].append([])

@@ -130,6 +130,11 @@ class Executor(Call):
             weight = operands[slot]
             if weight.shape == weight_quantizer.shape:
                 operands[slot] = self.weight(site, weight_quantizer, weight, bias)
+            elif weight_quantizer.weight_plan.tensor is not None:
+                raise QatError(
+                    f"{weight_quantizer.name} had the shape {weight_quantizer.shape} when the model was prepared, and "
+                    f"now has {tuple(weight.shape)}. Call qat.remove, change the model, and prepare it again."
+                )
             else:
                 # A slice of a table that follows the input's length has no fixed ranges, so it brings its own.
                 operands[slot] = self.resized_weight(weight_quantizer, weight)

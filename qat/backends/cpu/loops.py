@@ -261,9 +261,17 @@ def weight(job: int, entry: Any, tensors: Any, ranges: Any, limits: Any, gradien
         elif multiplier == 0:
             for i in range(width):
                 y[i] = x[i]
+        elif job == FORWARD and abs(multiplier) == 1:  # spares a division
+            for i in range(width):
+                y[i] = _encode(x[i] * multiplier, scale, offset, grid)[0] * scale * multiplier
         elif job == FORWARD:
             for i in range(width):
                 y[i] = _encode(x[i] * multiplier, scale, offset, grid)[0] * scale / multiplier
+        elif not sums:
+            given = _floats(source, width)
+            for i in range(width):
+                value = x[i]
+                y[i] = value if _encode(given[i] * multiplier, scale, offset, grid)[2] else _ZERO
         else:
             amounts = _differentiate((grad, source, result), width, multiplier, scale, offset, grid, (-np.inf, np.inf))
             _learn(gradients, site, sums, amounts)
