@@ -14,6 +14,8 @@ LOSS_REASON = "loss or metric arithmetic"
 UNUSED_REASON = "feeds no layer and no output in eval mode: a loss, a metric, a condition or training noise"
 UNIT_REASON = "inside a hand-written norm or GELU, whose result is quantized"
 STATE_REASON = "updates the model's state"
+COMPLEX_REASON = "complex numbers have no integer grid"
+POLE_REASON = "gives a divisor, or the operand of a root or logarithm, which must not be rounded to zero"
 
 
 class Analysis:
@@ -38,6 +40,10 @@ class Analysis:
         self.deployed = self.before_layers | reachable(returned, flow.sources)
         self.masked = self._find_masked()
         self.units = Units(flow, self.users, self.activations)
+        self.before_poles: set[str] = set()
+        for key in reversed(self.nodes):
+            if self._feeds_only_poles(key):
+                self.before_poles.add(key)
 
     def _downstream(self, start: Iterable[str]) -> set[str]:
         return reachable(start, lambda key: self.users.get(key, ()))
@@ -65,7 +71,7 @@ class Analysis:
             for slot, operand in enumerate(node.operands)
             if operand.role in ("weight", "factor")
             and not self.is_activation(operand)
-            and ((operand.role == "weight" and node.kind != "rnn") or not self.from_state.isdisjoint(operand.sources))
+            and (operand.role == "weight" or not self.from_state.isdisjoint(operand.sources))
         ]
 
     def float_reason(self, key: str) -> str | None:
@@ -79,9 +85,26 @@ class Analysis:
             return CONSTANT_REASON
         if key not in self.deployed:
             return LOSS_REASON if node.outside else UNUSED_REASON
+        if node.is_complex and key not in self.layers:
+            return COMPLEX_REASON
         if key in self.masked and node.kind != "matmul":
             return MASK_REASON
-        return UNIT_REASON if key in self.units.inside else None
+        if key in self.units.inside:
+            return UNIT_REASON
+        return POLE_REASON if key in self.before_poles else None
+
+    def _feeds_only_poles(self, key: str) -> bool:
+        """As the sum in log(x + 1e-8) does. A grid would round the 1e-8 away, and the gradient would be NaN."""
+        node = self.nodes[key]
+        if node.returned or node.kind in ("matmul", "batch_norm") or key in self.layers or key in self.units.ends:
+            return False
+        users = [user for user in self.users.get(key, ()) if user in self.deployed]
+        return bool(users) and all(
+            slot == self.nodes[user].pole or (user in self.before_poles and self._is(user, "mean", "sum", "avg_pool"))
+            for user in users
+            for slot, operand in enumerate(self.nodes[user].operands)
+            if key in operand.sources
+        )
 
     def _find_masked(self) -> set[str]:
         """Values that hold a mask. No grid covers both them and the scores beside them."""
@@ -89,6 +112,9 @@ class Analysis:
         def carriers(key: str) -> list[str]:
             users = [user for user in self.users.get(key, ()) if user not in self.layers]
             return [user for user in users if self.nodes[user].kind not in ops.ABSORBS_MASK]
+
+        def carried(key: str) -> list[str]:
+            return [source for source in self.flow.sources(key) if not self._is(source, *ops.ABSORBS_MASK)]
 
         # A mask may be all zeros while it is recorded, so also go by shape: what is added to scores before a
         # softmax, and comes from no weight, is a mask.
@@ -100,6 +126,7 @@ class Analysis:
             for source in operand.sources
         ]
         sums = reachable(scores, lambda key: self.flow.sources(key) if self._is(key, "add", "sub") else ())
+        sums -= reachable(self.layers, carried)  # no layer reads masked scores, so these are residual connections
         adds_mask = [key for key in sums if self._is(key, "add", "sub", "matmul") and self._has_plain_addend(key)]
         masked = reachable([MASK, *adds_mask], carriers)
         mask_arguments = set(scores) - {

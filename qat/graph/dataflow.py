@@ -63,6 +63,8 @@ class Node:
     in_eval: bool = False
     returned: bool = False  # left an outermost module
     is_result: bool = False  # left the recorded function
+    is_complex: bool = False  # reads or gives complex numbers
+    pole: int | None = None  # the slot in which a zero makes its result or its gradient infinite
 
     @property
     def key(self) -> str:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from qat.config import QuantConfig
@@ -16,10 +17,11 @@ from qat.graph import distributed, scopes, state
 from qat.graph.dataflow import Dataflow, Node
 from qat.graph.executor import Calibration
 from qat.graph.plan import Plan
-from qat.graph.planner import make_plan
+from qat.graph.planner import is_skipped, make_plan
 from qat.graph.ranges import Quantizer
 from qat.graph.recording import Recorder, untouched
 from qat.graph.runtime import Runtime
+from qat.torch_private import has_forward
 
 Run = Callable[[], Any]
 
@@ -67,6 +69,26 @@ def _plan(runtime: Runtime, flow: Dataflow) -> Plan:
     return plan
 
 
+def _check_scripts(model: nn.Module, config: QuantConfig) -> None:
+    """TorchScript runs its ops out of any mode's sight, so no recording would list them."""
+    paths = [
+        path
+        for path, module in scopes.named_scopes(model)
+        if isinstance(module, torch.jit.ScriptModule)
+        and any(True for _ in module.parameters(recurse=False))
+        and not is_skipped(config.resolve(path, "linear"))
+    ]
+    if paths:
+        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+        message = (
+            f"TorchScript hides its ops, so the weights of {paths[0]!r}{more} stay in float. "
+            "Use the module as it was before scripting, or skip it with a rule."
+        )
+        if config.strict:
+            raise QatError(message)
+        warnings.warn(message, QatWarning, stacklevel=2)
+
+
 def inject(model: nn.Module, config: QuantConfig, run: Run) -> Runtime:
     """Prepare a model from a function that runs it. If that fails, the model is as it was."""
     for path, module in model.named_modules():
@@ -83,6 +105,7 @@ def inject(model: nn.Module, config: QuantConfig, run: Run) -> Runtime:
         state.install(runtime)
         if not config.enabled:
             return runtime
+        _check_scripts(model, config)
         for nodes in distributed.from_all_ranks(_record(runtime, run)):
             flow.add(nodes)
         runtime.adopt(flow, _plan(runtime, flow))
@@ -113,6 +136,8 @@ def calibrate(runtime: Runtime, runs: Iterable[Run]) -> None:
     """Set the ranges from float passes in eval mode. Ops that the plan lacks join it."""
     if not runtime.config.enabled:
         return
+    if any(scopes.scope_of(module) is None and has_forward(module) for _, module in scopes.named_scopes(runtime.model)):
+        runtime.attach()  # modules have been swapped in, such as a new head
     runtime.follow()
     for method in runtime.methods:
         method.before_calibration(runtime)

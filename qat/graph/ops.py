@@ -31,9 +31,10 @@ class Op:
     in_place: bool = False
 
     def role(self, slot: int, operand: Tensor) -> Role:
-        if self.kind == "rnn" and slot > 0:
-            # States and weights come in lists of any length; the planner takes a state for data.
-            return "weight" if operand.ndim == 2 else "other"
+        if operand.layout != torch.strided:
+            return "other"  # sparse, as a graph's adjacency matrix is
+        if self.kind == "rnn" and slot >= len(self.roles):
+            return "weight" if operand.ndim == 2 else "other"  # states, weights and biases, in lists of any length
         return self.roles[min(slot, len(self.roles) - 1)]
 
     def argument(self, name: str, args: Args, kwargs: Kwargs, default: Any = None) -> Any:
@@ -130,7 +131,8 @@ _define(
     "other weight other",
 )
 _define("rnn", "lstm gru rnn_tanh rnn_relu", "input hx", outputs=2)
-_define("rnn", "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", "input hx")
+_define("rnn", "lstm_cell", "input hx", "data data other")
+_define("rnn", "gru_cell rnn_tanh_cell rnn_relu_cell", "input hx", "data data")
 _define("matmul", "matmul __matmul__ mm bmm mv", "input other mat2 vec", "factor", layout=layouts.matrix_product)
 _define("matmul", "baddbmm", "input batch1 batch2", "mask factor factor", layout=layouts.matrix_product)
 _define("matmul", "einsum", "equation", "factor", layout=layouts.einsum)
@@ -154,6 +156,7 @@ _define("clamp", "clamp clip clamp_min clamp_max", "input min max")
 _define("hardtanh", names="input min_val max_val inplace")
 _define("leaky_relu", names="input negative_slope inplace")
 _define("elu", "elu celu", "input alpha inplace")
+_define("elu", "selu", "input inplace")
 _define("prelu", names="input weight")
 _define("neg", "neg negative __neg__")
 _define("abs", "abs absolute __abs__")
@@ -186,10 +189,13 @@ VIEWS = frozenset(
     to type type_as float half bfloat16 double cpu cuda expand expand_as broadcast_to repeat repeat_interleave tile
     __getitem__ select narrow index_select gather take_along_dim masked_select split split_with_sizes tensor_split
     chunk unbind unfold as_strided diagonal flip roll rot90 tril triu pixel_shuffle pixel_unshuffle channel_shuffle
-    dropout dropout_ dropout1d dropout2d dropout3d amax amin topk sort
+    dropout dropout_ dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout amax amin topk sort
+    view_as_real view_as_complex real imag
     _pack_padded_sequence _pad_packed_sequence
     """)
 )
+# These give a view of each operand.
+BROADCASTS = frozenset(spellings("broadcast_tensors meshgrid"))
 # These mix values of several operands, or constants, and compute none either.
 MOVES = frozenset(
     spellings("""
@@ -204,6 +210,18 @@ FACTORIES = frozenset(
     new new_empty new_zeros new_ones new_full new_tensor
     """)
 )
+
+
+def pole(op: Op, function_name: str, args: Args, kwargs: Kwargs) -> int | None:
+    """The slot in which a zero makes the op's result or its gradient infinite, if there is one."""
+    if op.kind in ("log", "sqrt", "rsqrt") or function_name.startswith(("reciprocal", "__rdiv", "__rtruediv")):
+        return 0
+    if op.kind == "div":
+        return len(op.operands(args, kwargs)) - 1 if isinstance(op.argument("other", args, kwargs), Tensor) else None
+    if op.kind == "pow" and function_name != "__rpow__" and isinstance(op.argument("input", args, kwargs), Tensor):
+        exponent = op.argument("exponent", args, kwargs, 2)
+        return 0 if isinstance(exponent, Tensor) or exponent.real < 1 else None
+    return None
 
 
 def is_loss(function_name: str) -> bool:

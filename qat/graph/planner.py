@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from qat.config import OpSpecs, QuantConfig, Spec
 from qat.errors import ConfigError
 from qat.graph import ops
-from qat.graph.analysis import Analysis
+from qat.graph.analysis import MASK_REASON, Analysis
 from qat.graph.callsites import split_label
 from qat.graph.dataflow import PARAMETER, Dataflow, Node, Operand, reachable
 from qat.graph.layouts import Layout
@@ -50,6 +50,18 @@ def weight_block(name: str, layout: Layout, spec: Spec) -> tuple[int, ...] | Non
                 "weights one range per channel."
             )
     return tuple(1 if axis in layout.output_axes else size for axis, size in enumerate(layout.view))
+
+
+@dataclass
+class _Draft:
+    """The quantizers of a `SitePlan` by identity, since sharing may merge them until all sites are planned."""
+
+    inputs: dict[int, Hashable] = field(default_factory=dict)
+    weights: dict[int, Hashable] = field(default_factory=dict)
+    output: Hashable | None = None
+    keeps: Hashable | None = None
+    input_grid: Hashable | None = None
+    bias_slot: int | None = None
 
 
 class _Planner:
@@ -173,8 +185,11 @@ class _Planner:
             is_activation = analysis.is_activation(operand)
             if slot in weights or operand.role in ("mask", "other") or (operand.role == "bias" and not is_activation):
                 continue
-            if not weights and (analysis.is_masked(operand) or not (is_activation or analysis.is_parameter(operand))):
+            is_table = not (is_activation or analysis.is_parameter(operand) or operand.role == "factor")
+            if not weights and (is_table or analysis.is_masked(operand)):
                 continue  # masks and position tables
+            if slot == node.pole and not analysis.before_poles.isdisjoint(operand.sources):
+                continue
             grid = self._grid_of(operand)
             if spec is not None and (grid is None or spec.dynamic or not _same_grid(self.quantizers[grid].spec, spec)):
                 # Readers of one tensor share a quantizer. Its slices may differ widely, so each view has its own.
@@ -203,28 +218,28 @@ class _Planner:
             if self.quantizers[root].spec == self.quantizers[roots[0]].spec:
                 self.shared[root] = roots[0]
 
-    def _plan_site(self, key: str) -> dict[str, object]:
+    def _plan_site(self, key: str) -> _Draft:
         node, specs = self.nodes[key], self._specs(key)
         slots = self.analysis.weights(node)
         inputs, grids = self._plan_inputs(key, slots)
         weights = {} if specs.weight is None else {slot: self._plan_weight(key, slot, specs.weight) for slot in slots}
-        site: dict[str, object] = {"inputs": inputs, "weights": weights}
+        site = _Draft(inputs, weights)
 
         spec = self._output_spec(key)
         grid = grids[0] if grids else None
         if node.kind in ops.KEEPS_GRID and grid is not None and self._may_keep(grid, spec):
-            site["keeps"] = self.grids[key] = grid
+            site.keeps = self.grids[key] = grid
         elif spec is not None:
-            site["output"] = self.grids[key] = self._add(("output", key), self.names[key], spec)
+            site.output = self.grids[key] = self._add(("output", key), self.names[key], spec)
             if self._kind(key) in self.config.target.share:
                 self._share([*grids, self.grids[key]])
 
         biases = [slot for slot, operand in enumerate(node.operands) if operand.role == "bias"]
         if biases and len(weights) == 1 and not self.analysis.is_activation(node.operands[biases[0]]):
-            site.update(bias_slot=biases[0], bias=node.operands[biases[0]].tensor)
-        has_bias = "bias_slot" in site or key in self.folds
+            site.bias_slot = biases[0]
+        has_bias = site.bias_slot is not None or key in self.folds
         if has_bias and specs.bias == "int32" and grid is not None and self._has_bias_scale(grid, weights.values()):
-            site["input_grid"] = grid
+            site.input_grid = grid
         return site
 
     def _may_keep(self, grid: Hashable, spec: Spec | None) -> bool:
@@ -238,31 +253,36 @@ class _Planner:
         per_channel = weight.weight.scale_shape in ((), weight.weight.layout.channels)
         return per_channel and not (self.quantizers[grid].spec.dynamic or weight.spec.dynamic)
 
+    def _finish_site(self, key: str, draft: _Draft, numbers: dict[Hashable, int]) -> SitePlan:
+        def number(identity: Hashable | None) -> int | None:
+            return None if identity is None else numbers[self._root(identity)]
+
+        follower, layer = self.folds.get(key) or self.fusions.get(key), self.layer_of.get(key)
+        is_idle = draft == _Draft() and follower is None and layer is None
+        idle_reason = MASK_REASON if key in self.analysis.masked else UNQUANTIZED
+        reason, intended = self.floats.get(key, (idle_reason if is_idle else None, True))
+        return SitePlan(
+            self.names[key],
+            self._kind(key),
+            key,
+            inputs={slot: numbers[self._root(identity)] for slot, identity in draft.inputs.items()},
+            weights={slot: numbers[self._root(identity)] for slot, identity in draft.weights.items()},
+            output=number(draft.output),
+            keeps=number(draft.keeps),
+            input_grid=number(draft.input_grid),
+            bias_slot=draft.bias_slot,
+            bias=None if draft.bias_slot is None else self.nodes[key].operands[draft.bias_slot].tensor,
+            folded_into=None if layer is None else self.index[layer],
+            fused_with=None if follower is None else self.index[follower],
+            float_reason=reason,
+            intended=intended,
+        )
+
     def plan(self, parameters: Iterable[str]) -> Plan:
         drafts = {key: self._plan_site(key) for key in self.nodes if key not in self.floats}
         kept = [identity for identity in self.quantizers if identity not in self.shared]
         numbers = {identity: number for number, identity in enumerate(kept)}
-        sites = []
-        for key in self.nodes:
-            fields: dict = drafts.get(key, {})
-            for name in ("inputs", "weights"):
-                fields[name] = {slot: numbers[self._root(q)] for slot, q in fields.get(name, {}).items()}
-            for name in fields.keys() & {"output", "keeps", "input_grid"}:
-                fields[name] = numbers[self._root(fields[name])]
-            follower = self.folds.get(key) or self.fusions.get(key)
-            site = SitePlan(
-                self.names[key],
-                self._kind(key),
-                key,
-                folded_into=self.index[self.layer_of[key]] if key in self.layer_of else None,
-                fused_with=None if follower is None else self.index[follower],
-                **fields,
-            )
-            reason, intended = self.floats.get(key, (None, True))
-            is_idle = not (site.inputs or site.weights) and (site.output, site.keeps, follower) == (None, None, None)
-            if reason is None and is_idle and key not in self.layer_of:
-                reason = UNQUANTIZED
-            sites.append(replace(site, float_reason=reason, intended=intended))
+        sites = [self._finish_site(key, drafts.get(key, _Draft()), numbers) for key in self.nodes]
         quantizers = _with_unique_names([self.quantizers[identity] for identity in kept])
         return Plan(quantizers, tuple(sites), self._float_parameters(parameters, sites))
 
@@ -274,6 +294,10 @@ class _Planner:
             for slot, operand in enumerate(node.operands):
                 is_bias = slot == site.bias_slot or site.folded_into is not None
                 if self.analysis.is_activation(operand):
+                    # Parameters can be among its values: a mask token, or the rows that an integer input picks.
+                    own = [source for source in operand.sources if source.startswith(PARAMETER)]
+                    quantized.extend(own if slot in site.inputs else ())
+                    reasons.update(dict.fromkeys(own, site.float_reason or UNQUANTIZED))
                     continue
                 if slot in site.inputs or slot in site.weights or (is_bias and layer.input_grid is not None):
                     quantized.extend(operand.sources)

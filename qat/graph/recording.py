@@ -17,12 +17,17 @@ from qat.graph import attention, callsites, ops
 from qat.graph.dataflow import BUFFER, CONSTANT, INPUT, MASK, MAX_OCCURRENCES, PARAMETER, Node, Operand, Statistics
 from qat.graph.scopes import Call, Scope, module_path
 
-_MASK_LEVEL = -1e4  # the mildest stand-in for -inf in common use
+# The mildest stand-ins for -inf in common use: among a tensor's values, and as the number that fills masked places.
+_MASK_LEVEL = -1e4
+_FILL_LEVEL = -100
+_WRITES = ("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
 def is_mask(tensor: Tensor) -> bool:
     """Whether the values are those of an additive attention mask."""
-    if torch.compiler.is_compiling() or tensor.numel() == 0 or tensor.is_meta or tensor.layout != torch.strided:
+    if torch.compiler.is_compiling() or tensor.numel() == 0 or tensor.is_meta:
+        return False
+    if tensor.layout != torch.strided or tensor.is_complex():
         return False
     low, high = (float(value) for value in tensor.detach().aminmax())
     return low <= -1e30 or (low <= 0.99 * _MASK_LEVEL and high <= 0)
@@ -42,8 +47,13 @@ def tensors_in(value: Any, depth: int = 6) -> Iterator[Tensor]:
             yield from tensors_in(item, depth - 1)
 
 
+def _is_followed(tensor: Tensor) -> bool:
+    """Complex values are never quantized, but whatever comes back from them depends on the input."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def _floats(value: Any, depth: int = 6) -> list[Tensor]:
-    return [tensor for tensor in tensors_in(value, depth) if tensor.is_floating_point()]
+    return [tensor for tensor in tensors_in(value, depth) if _is_followed(tensor)]
 
 
 class _Value(NamedTuple):
@@ -68,11 +78,21 @@ class Recorder:
         self._writes: dict[int, tuple[weakref.ref[Tensor], _Value, int]] = {}
         self._clock = 0
         self._inputs = 0
+        self.indices: list[Tensor] = []  # the integer inputs
+        self.singles: set[str] = set()  # the nodes whose result is one value, but no scalar
+        # A training pass may move parameters, as it does a codebook's. Each is copied before its first write.
+        parameters = () if in_eval else model.named_parameters()
+        self._unwritten = {PARAMETER + module_path(name): p for name, p in parameters if type(p) is nn.Parameter}
+        self._written: list[tuple[Tensor, Tensor, Tensor]] = []
         self._name_state()
 
     def record(self, run: Callable[[], Any]) -> list[Node]:
-        with _Recording(self, None, Scope(self, "", self.model)):
-            result = run()
+        try:
+            with _Recording(self, None, Scope(self, "", self.model)):
+                result = run()
+        finally:
+            for parameter, memory, values in self._written:
+                parameter.data = memory.copy_(values)
         results = self.sources_of(result)
         return [
             replace(node, returned=True, is_result=node.key in results) if node.key in self.returned else node
@@ -114,6 +134,12 @@ class Recorder:
             return _mixed([value, write[1]])
         return value
 
+    def before_write(self, target: Any) -> None:
+        value = self.find(target) if self._unwritten and isinstance(target, Tensor) else None
+        for source in value.sources if value else ():
+            if (parameter := self._unwritten.pop(source, None)) is not None:
+                self._written.append((parameter, parameter.data, parameter.data.clone()))
+
     def as_input(self, tensor: Tensor) -> None:
         if self.find(tensor) is None:
             self.bind(tensor, _Value(frozenset({f"{INPUT}{self._inputs}"})))
@@ -125,8 +151,12 @@ class Recorder:
 
     def sources_of(self, result: Any) -> set[str]:
         """The sources of what a call returned, scalars aside: those are losses and metrics."""
-        values = [self.find(tensor) for tensor in _floats(result) if tensor.ndim > 0]
-        return {source for value in values if value is not None for source in value.sources}
+        found: set[str] = set()
+        for tensor in _floats(result):
+            if (value := self.find(tensor)) is not None:
+                # A batch of one, squeezed, is a scalar too.
+                found |= value.sources if tensor.ndim > 0 else value.sources & self.singles
+        return found
 
 
 def _mixed(values: list[_Value]) -> _Value:
@@ -141,8 +171,11 @@ class _Recording(Call):
         self.recorder = recorder
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for tensor in _floats([args, kwargs]):
-            self.recorder.as_input(tensor)
+        for tensor in tensors_in([args, kwargs]):
+            if _is_followed(tensor):
+                self.recorder.as_input(tensor)
+            else:
+                self.recorder.indices.append(torch_private.view_base(tensor))
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         self.recorder.returned |= self.recorder.sources_of(result)
@@ -160,6 +193,9 @@ class _Recording(Call):
         scope = self.scope
         if scope is None or func in ops.FACTORIES or torch_private.is_sharding_op(func):
             return func(*args, **kwargs)
+        name = getattr(func, "__name__", str(func))
+        if args and (name in _WRITES or (name.endswith("_") and not name.endswith("__"))):
+            self.recorder.before_write(args[0])
         index = ops.INDEX.get(func)
         if index is not None:
             op = ops.OPS[index]
@@ -168,13 +204,20 @@ class _Recording(Call):
             return self.run(scope, op, func, args, kwargs)
 
         result = func(*args, **kwargs)
-        name = getattr(func, "__name__", str(func))
         outputs = _floats(args[0] if name == "__setitem__" else result, 2)
         operands = _floats([args, kwargs], 3) if outputs else []
         if not operands:
             return result
-        if func in ops.VIEWS or name == "__get__":
+        if name in ("max", "amax") and len(operands) == 1:
+            self._follow_maximum(operands[0], outputs[0])
+        elif name in ("__getitem__", "index_select") and self._is_lookup(args):
+            table = self._value(args[0])
+            self.recorder.bind(outputs[0], _Value(table.sources | {INPUT + "indices"}, False, True))
+        elif func in ops.VIEWS or name == "__get__":
             self._follow_view(next(tensors_in([args, kwargs])), outputs)
+        elif func in ops.BROADCASTS:
+            for operand, output in zip(operands, outputs, strict=True):
+                self._follow_view(operand, [output])
         elif func in ops.MOVES:
             self._follow_move(name, operands, outputs, [*args, *kwargs.values()])
         else:
@@ -185,8 +228,9 @@ class _Recording(Call):
     def run(self, scope: Scope, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
         operands = op.operands(args, kwargs)
         result = function(*args, **kwargs)
-        if any(operand.is_floating_point() for operand in operands):
-            self._add(scope, op, operands, _floats(result, 2), args, kwargs)
+        if any(map(_is_followed, operands)):
+            pole = ops.pole(op, getattr(function, "__name__", ""), args, kwargs)
+            self._add(scope, op, operands, _floats(result, 2), args, kwargs, pole=pole)
         return result
 
     def _follow_view(self, source: Tensor, outputs: list[Tensor]) -> None:
@@ -195,23 +239,37 @@ class _Recording(Call):
             if value is not None and output is not source:
                 self.recorder.bind(output, value._replace(direct=False))
 
+    def _follow_maximum(self, source: Tensor, output: Tensor) -> None:
+        """It passes over masked places, as in the pooling of padded sequences."""
+        value = self.recorder.find(source)
+        if value is not None:
+            self.recorder.bind(output, _Value(value.sources - {MASK}, False, value.learned))
+
+    def _is_lookup(self, args: ops.Args) -> bool:
+        """Whether an integer input picks rows of a parameter, as in a hand-written embedding."""
+        if not (args and isinstance(args[0], nn.Parameter) and args[0].ndim == 2):
+            return False
+        bases = [torch_private.view_base(index) for index in tensors_in(args[1:], 2) if index.ndim > 0]
+        return any(base is given for base in bases for given in self.recorder.indices)
+
     def _follow_move(self, name: str, operands: list[Tensor], outputs: list[Tensor], arguments: list[Any]) -> None:
         if self.owner is None and all(self.recorder.find(operand) is None for operand in operands):
             return
         values = [self._value(operand) for operand in operands[1 if name in ("copy_", "fill_", "zero_") else 0 :]]
         for fill in arguments:
             if isinstance(fill, float) and fill != 0:
-                values.append(_Value(frozenset({MASK if fill <= _MASK_LEVEL else CONSTANT})))
-            elif isinstance(fill, int) and fill <= _MASK_LEVEL:
+                values.append(_Value(frozenset({MASK if fill <= _FILL_LEVEL else CONSTANT})))
+            elif isinstance(fill, int) and fill <= _FILL_LEVEL:
                 values.append(_Value(frozenset({MASK})))
         value = _mixed(values or [_UNKNOWN])
         if outputs[0] is not operands[0]:
             self.recorder.bind(outputs[0], value)
-        elif not self.recorder.is_state(outputs[0]):
+        elif not self.recorder.is_state(outputs[0]) or (self.recorder.in_eval and value.learned):
+            # A buffer that a deployed model fills with results, such as a KV cache, is no weight from then on.
             self.recorder.overwrite(outputs[0], value)
 
     def _value(self, tensor: Tensor, may_be_mask: bool = True) -> _Value:
-        if not tensor.is_floating_point():
+        if not _is_followed(tensor):
             return _Value(frozenset())
         value = self.recorder.find(tensor) or _UNKNOWN
         if may_be_mask and not value.learned and not isinstance(tensor, nn.Parameter) and is_mask(tensor):
@@ -227,6 +285,7 @@ class _Recording(Call):
         args: ops.Args,
         kwargs: ops.Kwargs,
         known: bool = True,
+        pole: int | None = None,
     ) -> None:
         recorder = self.recorder
         roles = [op.role(slot, operand) for slot, operand in enumerate(operands)]
@@ -250,6 +309,7 @@ class _Recording(Call):
         site = callsites.running()
         expression = site.expression + self.label
         in_place = op.writes_in_place(args, kwargs)
+        is_complex = any(tensor.is_complex() for tensor in (*operands, *outputs))
         node = Node(
             scope.path,
             op.kind,
@@ -262,14 +322,18 @@ class _Recording(Call):
             outside=outside,
             loss=scope.is_loss or ops.is_loss(op.kind),
             updates_state=in_place and recorder.is_state(operands[0]),
-            unsupported=_unsupported(op, args, kwargs),
+            unsupported=_unsupported(op, args, kwargs, is_complex),
             rank=outputs[0].ndim if outputs else 0,
             statistics=self._statistics(args, kwargs) if op is ops.BATCH_NORM else None,
             in_eval=recorder.in_eval,
+            is_complex=is_complex,
+            pole=pole,
         )
         recorder.nodes.append(node)
         if node.updates_state:
             return
+        if node.rank > 0 and outputs[0].numel() == 1:
+            recorder.singles.add(node.key)
         learned = is_layer or any(value.learned for value in values)
         value = _Value(frozenset({node.key}), True, learned)
         for index, output in enumerate(outputs):
@@ -295,7 +359,11 @@ def _exact_kind(op: ops.Op, args: ops.Args, kwargs: ops.Kwargs) -> str:
     return op.kind
 
 
-def _unsupported(op: ops.Op, args: ops.Args, kwargs: ops.Kwargs) -> str:
+def _unsupported(op: ops.Op, args: ops.Args, kwargs: ops.Kwargs, is_complex: bool) -> str:
+    if is_complex:
+        return "a layer on complex numbers cannot be quantized: skip its module with a rule"
+    if "max_norm" in op.names and op.argument("max_norm", args, kwargs) is not None:
+        return "an embedding with max_norm rewrites its weight in each pass: set max_norm=None, or skip its module"
     if "sparse" in op.names and op.argument("sparse", args, kwargs):
         return "an embedding with sparse gradients cannot be quantized: set sparse=False"
     return ""
@@ -306,6 +374,7 @@ def untouched(model: nn.Module, training: bool) -> Iterator[None]:
     """Run a model in one mode without gradients; then put its modes, buffers and the random state back."""
     modes = [(module, module.training) for module in model.modules()]
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
+    slots = [(m, *item) for m, _ in modes for item in m.named_buffers(recurse=False)] if training else []
     devices = {tensor.device.index for tensor in model.parameters() if tensor.is_cuda}
     try:
         for module, _ in modes:
@@ -316,6 +385,11 @@ def untouched(model: nn.Module, training: bool) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
+        for module, name, buffer in slots:
+            # A running average may be assigned anew. A table of another size is a cache, whose size the model notes.
+            now = getattr(module, name, None)
+            if now is not buffer and isinstance(now, Tensor) and now.shape == buffer.shape:
+                setattr(module, name, buffer)
         with torch.no_grad():
             for buffer, saved in buffers:
                 if buffer.shape == saved.shape and not buffer.is_inference():

@@ -75,7 +75,7 @@ class SiteTable:
         self.unplanned: dict[Key, str] = {}  # ops that should be sites but ran in float, and a name for each
         self._borrowed: set[Key] = set()
         self._constant_keys: set[Key] = set()
-        self._checked: dict[tuple[str, int], list[Site]] = {}
+        self._checked: dict[tuple[str, bool, int], list[Site]] = {}
         self.incomplete = False  # calibration has met an op that is not in the plan
 
     def bind(self, modules: dict[str, nn.Module]) -> None:
@@ -117,42 +117,44 @@ class SiteTable:
             self.unplanned[key] = name
             warnings.warn(f"{name} runs in float. It {UNPLANNED}.", QatWarning, stacklevel=2)
 
-    def stranded(self, path: str, counts: dict[Key, int]) -> list[Site]:
+    def stranded(self, path: str, counts: dict[Key, int], any_round: bool = False) -> list[Site]:
         """The sites of an eval call of module `path` that ran without the site that was to quantize for them.
 
-        That happens on a path that leaves out a recorded op, such as a ReLU behind an `if`.
+        That happens on a path that leaves out a recorded op, such as a ReLU behind an `if`. With `any_round`, an input
+        may come from an earlier round of a loop than the recorded one: it then lies on a grid, if not the planned one.
         """
-        signature = path, hash(frozenset(counts.items()))
+        signature = path, any_round, hash(frozenset(counts.items()))
         if signature not in self._checked:
-            nodes = self.flow.nodes
             ran = [site for key, count in counts.items() for site in self.by_key.get(key, ())[:count] if site]
             keys = {site.plan.node for site in ran}
-
-            def is_missing(key: str) -> bool:
-                node = nodes.get(key)
-                inside = node is not None and f"{node.path}.".startswith(f"{path}." if path else "")
-                return node is not None and inside and node.known and not (node.outside or key in keys)
-
-            def is_stranded(site: Site) -> bool:
-                node, follower = nodes[site.plan.node], site.plan.fused_with
-                if follower is not None and not node.returned and is_missing(self.all[follower].plan.node):
-                    return True
-                relied_on = [
-                    operand.sources
-                    for slot, operand in enumerate(node.operands)
-                    if site.weights and slot not in (*site.plan.inputs, *site.plan.weights, site.bias_slot)
-                ]
-                return any(
-                    sources and all(is_missing(key) and not nodes[key].returned for key in sources)
-                    for sources in relied_on
-                    if self.config.resolve(node.path, node.kind).input_activation
-                )
-
-            self._checked[signature] = [site for site in ran if is_stranded(site)]
+            left_out = {site.plan.node for site in self.all if self._lies_in(site.plan.node, path)} - keys
+            rounds = {site.plan.node for key in counts for site in self.by_key.get(key, ()) if site and any_round}
+            absent = {key for key in left_out - rounds if not self.flow.nodes[key].returned}
+            self._checked[signature] = [
+                site for site in ran if self._lacks_follower(site, left_out) or self._lacks_input(site, absent)
+            ]
         return self._checked[signature]
 
+    def _lies_in(self, key: str, path: str) -> bool:
+        node = self.flow.nodes[key]
+        return node.known and not node.outside and (not path or f"{node.path}.".startswith(f"{path}."))
+
+    def _lacks_follower(self, site: Site, left_out: set[str]) -> bool:
+        """Whether the fused op that quantizes this one's result did not run."""
+        follower = site.plan.fused_with
+        if follower is None or self.flow.nodes[site.plan.node].returned:
+            return False
+        return self.all[follower].plan.node in left_out
+
+    def _lacks_input(self, site: Site, absent: set[str]) -> bool:
+        """Whether a layer counts on the grid of ops of which none ran."""
+        node, own = self.flow.nodes[site.plan.node], (*site.plan.inputs, *site.plan.weights, site.bias_slot)
+        relied_on = [operand.sources for slot, operand in enumerate(node.operands) if site.weights and slot not in own]
+        is_lacking = any(sources and absent.issuperset(sources) for sources in relied_on)
+        return is_lacking and self.config.resolve(node.path, node.kind).input_activation is not None
+
     def check_path(self, path: str, counts: dict[Key, int]) -> None:
-        for site in self.stranded(path, counts):
+        for site in self.stranded(path, counts, any_round=True):
             self._list_as_float((site.name, site.plan.kind, ""), f"A path through {site.name}")
 
     def ran_in_float(self, key: Key, result: Any) -> None:
