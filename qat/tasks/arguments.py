@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,7 +18,8 @@ from qat.errors import ConfigError
 RECORD = "run.json"
 
 # Their keys are arguments of a constructor, which names a wrong one better than Hydra can.
-_OPEN_GROUPS = ("model.", "data.", "trainer.", "logger.")
+_OPEN_GROUPS = ("model", "data", "trainer", "logger")
+_GROUPS = (*_OPEN_GROUPS, "precision", "target", "experiment")
 _OVERRIDE = re.compile(r"[+~]*[\w./@]+=.*", re.DOTALL)
 _PLUGIN = re.compile(r"hydra/(launcher|sweeper)=(joblib|submitit|optuna)\w*")
 
@@ -24,6 +27,7 @@ _PLUGIN = re.compile(r"hydra/(launcher|sweeper)=(joblib|submitit|optuna)\w*")
 def rewrite(arguments: Sequence[str]) -> list[str]:
     """Flags first, since argparse takes overrides only in one unbroken run."""
     flags = [argument for argument in arguments if not _is_override(argument)]
+    _refuse_other_syntax(arguments)
     overrides = command_line.rewrite(filter(_is_override, arguments))
     # With folders of the user's own, only Hydra knows the options.
     own_folders = any(re.match(r"--config-|-c[dpn]|\+*hydra\.searchpath", argument) for argument in arguments)
@@ -31,10 +35,14 @@ def rewrite(arguments: Sequence[str]) -> list[str]:
         _require_plugin(override)
         if not own_folders:
             _require_option(override)
+            # A key of the user's own making has a use only if another value refers to it.
+            if not any(f"${{{key_of(override)}" in other for other in overrides):
+                _require_key(key_of(override))
     folders = [override.partition("=")[2].strip("'\"") for override in overrides if key_of(override) == "from_run"]
     if folders:
         overrides = _replay(Path(folders[-1]).expanduser(), overrides)
-    return flags + [_quoted(f"++{item}" if item.startswith(_OPEN_GROUPS) else item) for item in overrides]
+    opened = tuple(f"{group}." for group in _OPEN_GROUPS)
+    return flags + [_quoted(f"++{item}" if item.startswith(opened) else item) for item in overrides]
 
 
 def key_of(override: str) -> str:
@@ -50,6 +58,45 @@ def _is_override(argument: str) -> bool:
     return argument.startswith("~") or bool(_OVERRIDE.fullmatch(argument))
 
 
+def _refuse_other_syntax(arguments: Sequence[str]) -> None:
+    """Habits from other command lines, to which argparse and Hydra answer with a page of usage or of grammar."""
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        key, _, value = argument.removeprefix("--").partition("=")
+        if argument.startswith("--") and (meant := _meant(key.replace("-", "_"))):
+            raise ConfigError(f"Settings take no dashes. Write {meant[0]}={value or following or 'VALUE'}.")
+        if argument == "=" or (_is_override(argument) and argument.endswith(",")):
+            raise ConfigError("Write KEY=VALUE, or KEY=FIRST,SECOND with -m, without spaces.")
+
+
+@cache
+def _keys() -> list[str]:
+    """The groups, and every key that the app's own config files set."""
+    keys = list(_GROUPS)
+    sections = {"": "config", "data.": "data/folder", "trainer.": "trainer/default"}
+    for prefix, file in sections.items():
+        for key, value in files.read_yaml(files.CONF / f"{file}.yaml").items():
+            if key not in ("defaults", "hydra"):
+                below = [f"{key}.{inner}" for inner in value] if isinstance(value, dict) else []
+                keys += [prefix + name for name in (key, *below)]
+    return [*keys, "trainer.max_epochs", "trainer.max_steps"]
+
+
+def _meant(key: str) -> list[str]:
+    """The key itself, or those that end in it."""
+    return [known for known in _keys() if f".{known}".endswith(f".{key}")]
+
+
+def _require_key(key: str) -> None:
+    """Hydra advises a `+` for an unknown key. With that the run would accept the key, and ignore it."""
+    if re.split(r"[./@]", key)[0] in (*_GROUPS, "hydra") or key in _keys():
+        return
+    if key.startswith("export_options.dynamic_axes."):
+        return
+    nearest = _meant(key) or get_close_matches(key, _keys(), n=2)
+    hint = f"Did you mean {' or '.join(nearest)}?" if nearest else "--help lists them."
+    raise ConfigError(f"There is no setting {key!r}. {hint}")
+
+
 def _require_plugin(override: str) -> None:
     match = _PLUGIN.fullmatch("hydra/sweeper=optuna" if override == "experiment=optuna" else override)
     if match and not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.hydra_{match[2]}_{match[1]}")):
@@ -58,12 +105,19 @@ def _require_plugin(override: str) -> None:
 
 def _require_option(override: str) -> None:
     group, _, value = override.lstrip("+").partition("=")
-    if group in ("model", "data", "trainer", "logger", "experiment") and re.fullmatch(r"[\w,.-]+", value):
+    if group in (*_OPEN_GROUPS, "experiment") and re.fullmatch(r"[\w,./~:-]+", value):
         known = files.shipped(group)
         if unknown := [name for name in value.split(",") if name.removesuffix(".yaml") not in known]:
             option = unknown[0]
-            other = f" For others: model=torchvision model.name={option}, or model=timm." * (group == "model")
-            raise ConfigError(f"Unknown {group} {option!r}. {values.suggest(option, known)}{other}")
+            raise ConfigError(f"Unknown {group} {option!r}. {values.suggest(option, known)}{_other_way(group, option)}")
+
+
+def _other_way(group: str, option: str) -> str:
+    if group == "data" and Path(option).expanduser().is_dir():
+        return f" For a folder of images: data=folder data.root={option}"
+    if group in ("model", "data") and re.search(r"[.:]", option):
+        return f" For a class of your own: {group}._target_=MODULE.CLASS"
+    return f" For others: model=torchvision model.name={option}, or model=timm." if group == "model" else ""
 
 
 def _quoted(override: str) -> str:

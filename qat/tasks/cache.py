@@ -6,9 +6,7 @@ import json
 import os
 import platform
 import shutil
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -20,6 +18,7 @@ from lightning import LightningDataModule, LightningModule
 
 from qat.files import atomic_path
 from qat.tasks.job import Job
+from qat.tasks.own_code import LIBRARIES
 
 _PACKAGES = (
     "lightning-qat",
@@ -40,7 +39,6 @@ _PACKAGES = (
     "executorch",
     "wandb",
 )
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 # These change what a run shows or where it writes, and never what it computes.
 _COSMETIC = {"logger", "cache_dir", "from_run", "checkpoint_every_n_steps"}
 
@@ -129,7 +127,7 @@ def _sources(names: set[str]) -> dict[str, str]:
         name = waiting.pop()
         module = sys.modules.get(name)
         file = getattr(module, "__file__", None)
-        if name in digests or not file or not os.path.isfile(file) or file.startswith(_LIBRARIES):
+        if name in digests or not file or not os.path.isfile(file) or file.startswith(LIBRARIES):
             continue
         digests[name] = hashlib.sha256(Path(file).read_bytes()).hexdigest()
         if name.partition(".")[0] == "qat":

@@ -35,15 +35,15 @@ def replay(module: nn.Module, calls: list[Call]) -> list[Any]:
 
 
 @contextmanager
-def forward_replaced(module: nn.Module, forward: Any) -> Iterator[None]:
-    own = vars(module).get("forward")
-    vars(module)["forward"] = forward
+def replaced(owner: object, method: str, substitute: Any) -> Iterator[None]:
+    own = vars(owner).get(method)
+    vars(owner)[method] = substitute
     try:
         yield
     finally:
-        del module.forward
+        del vars(owner)[method]
         if own is not None:
-            vars(module)["forward"] = own
+            vars(owner)[method] = own
 
 
 class CallRecorder(Callback):
@@ -61,7 +61,7 @@ class CallRecorder(Callback):
             # Not hooks: steps often call `self.forward(x)`, which runs none.
             for path, part in pl_module.named_modules():
                 if next(part.parameters(), None) is not None:
-                    self._watching.enter_context(forward_replaced(part, self._recording(path, part.forward)))
+                    self._watching.enter_context(replaced(part, "forward", self._recording(path, part.forward)))
 
     def _stop(self, *_: Any, **__: Any) -> None:
         self._watching.close()

@@ -48,7 +48,8 @@ class EpochLines(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics: dict[str, Any] = trainer.progress_bar_metrics or trainer.callback_metrics
-        values = "".join(f"  {name} {float(value):.4g}" for name, value in list(metrics.items())[:6])
+        own = [(name, value) for name, value in metrics.items() if not name.startswith("qat/")]
+        values = "".join(f"  {name} {float(value):.4g}" for name, value in own[:6])
         total = f"/{trainer.max_epochs}" if (trainer.max_epochs or 0) > 0 else ""
         log.info(f"  epoch {trainer.current_epoch + 1}{total}  step {trainer.global_step}{values}")
 

@@ -153,8 +153,8 @@ class Digits(_InMemory):
     in_channels, image_size = 1, 8
     mean, std = (4.9,), (6.0,)
 
-    def __init__(self, batch_size: int = 32, **kwargs: Any) -> None:
-        super().__init__(batch_size, **kwargs)
+    def __init__(self, batch_size: int = 32, num_workers: int = 0, image_size: int = 8, augment: bool = False) -> None:
+        super().__init__(batch_size, num_workers, image_size, augment)
 
     def read(self) -> tuple[Pair, Pair, Pair]:
         from sklearn.datasets import load_digits

@@ -14,7 +14,7 @@ from qat.errors import ConfigError, QatError
 from qat.export import check_format, formats, load_runner
 from qat.export import export as write
 from qat.tasks import console
-from qat.tasks.calls import Call, forward_replaced, replay
+from qat.tasks.calls import Call, replaced, replay
 from qat.tasks.job import Job, mistakes_in, splits_of
 from qat.tasks.measuring import tensors_in
 from qat.tasks.results import Results
@@ -124,5 +124,5 @@ def _evaluate_file(
         return apply_to_collection(template, Tensor, lambda _: next(outputs))
 
     trainer = job.evaluator(accelerator="cpu", devices=1)
-    with forward_replaced(module.get_submodule(example.path), forward):
-        return {split: evaluate(trainer, module, data, split) for split in splits_of(module, data)}
+    with replaced(module.get_submodule(example.path), "forward", forward):
+        return {split: evaluate(job, trainer, module, data, split) for split in splits_of(module, data)}

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,7 @@ from torch import nn
 from qat.config import QuantConfig
 from qat.errors import ConfigError, QatError
 from qat.tasks.classification import Classifier
+from qat.tasks.own_code import check_arguments, check_target, failing_line, refuse_other_lightning
 
 PHASES = ("float", "calibrated", "qat")
 
@@ -142,24 +143,32 @@ def learning_rate_name(module: LightningModule) -> str | None:
     return next((name for name in names if isinstance(lightning_getattr(module, name), float | int)), None)
 
 
+def datamodule(data: LightningDataModule) -> LightningDataModule | None:
+    """What a Trainer is given. None under `data=none`, where even an empty one would hide the module's own loaders."""
+    return None if type(data) is LightningDataModule else data
+
+
 def splits_of(module: LightningModule, data: LightningDataModule) -> list[str]:
     """Those of "val" and "test" that have both a step and a loader."""
     return [
         split
         for split, step in (("val", "validation_step"), ("test", "test_step"))
-        if is_overridden(step, module) and any(is_overridden(f"{split}_dataloader", owner) for owner in (data, module))
+        if is_overridden(step, module) and is_overridden(f"{split}_dataloader", datamodule(data) or module)
     ]
 
 
-def parameters_of(node: dict[str, Any], group: str) -> set[str]:
+def parameters_of(node: dict[str, Any], group: str) -> Mapping[str, inspect.Parameter]:
     with mistakes_in(f"{group}._target_"):
-        return set(inspect.signature(get_object(node["_target_"])).parameters)
+        check_target(node.get("_target_"), f"{group}._target_")
+        return inspect.signature(get_object(node["_target_"])).parameters
 
 
 def build(node: dict[str, Any], group: str) -> Any:
-    parameters_of(node, group)  # so that a wrong path is blamed on the right key
+    check_arguments(node, group, parameters_of(node, group))
     with mistakes_in(group):
-        return instantiate(node, _convert_="all")
+        built = instantiate(node, _convert_="all")
+    refuse_other_lightning(built)
+    return built
 
 
 @contextmanager
@@ -175,5 +184,5 @@ def mistakes_in(what: str) -> Iterator[None]:
             raise
         if isinstance(cause, QatError):
             raise cause from None
-        message = f"{what}: {type(cause).__name__}: {str(cause)[:600]}\nHYDRA_FULL_ERROR=1 shows the stack trace."
-        raise ConfigError(message) from error
+        message = f"{what}: {type(cause).__name__}: {str(cause)[:600]}{failing_line(cause)}"
+        raise ConfigError(f"{message}\nHYDRA_FULL_ERROR=1 shows the stack trace.") from error

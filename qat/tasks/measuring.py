@@ -25,7 +25,7 @@ def load_phase(job: Job, data: LightningDataModule, phase: str) -> LightningModu
 
 def measure(job: Job, module: LightningModule, data: LightningDataModule, steps: list[list[Call]]) -> dict[str, Any]:
     trainer = job.evaluator()
-    figures: dict[str, Any] = {split: evaluate(trainer, module, data, split) for split in splits_of(module, data)}
+    figures: dict[str, Any] = {split: evaluate(job, trainer, module, data, split) for split in splits_of(module, data)}
     figures["size_bytes"] = stored_size(module)
     # Lightning hands the module back on the CPU.
     module.to(trainer.strategy.root_device).eval()

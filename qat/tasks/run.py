@@ -4,6 +4,8 @@ import logging
 import os
 import sys
 import warnings
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,10 +22,11 @@ from qat.errors import ConfigError, QatError, QatWarning
 from qat.files import atomic_path
 from qat.graph import runtime_of
 from qat.tasks import cache, console, exporting, results
-from qat.tasks.arguments import RECORD
+from qat.tasks.arguments import RECORD, mentions
 from qat.tasks.calls import Call, CallRecorder, replay
 from qat.tasks.checkpoints import Start, load_float_weights, pick_up
-from qat.tasks.job import PHASES, Job, mistakes_in, splits_of
+from qat.tasks.image_folder import ImageFolder
+from qat.tasks.job import PHASES, Job, datamodule, mistakes_in, splits_of
 from qat.tasks.loggers import Logs, open_logs
 from qat.tasks.measuring import load_phase, measure
 from qat.tasks.results import RESULTS, Results
@@ -91,17 +94,30 @@ def _try_out(job: Job) -> tuple[LightningDataModule, LightningModule, Headline, 
     name = type(module).__name__
     if not is_overridden("training_step", module):
         raise ConfigError(f"{name} has no training_step.")
+    if is_overridden("train_dataloader", module) and datamodule(data) and not _chose_data(job):
+        raise ConfigError(f"{name} has loaders of its own. Add data=none to use them, or data=digits for the digits.")
+    if not is_overridden("train_dataloader", datamodule(data) or module):
+        raise ConfigError(
+            f"{type(datamodule(data) or module).__name__} has no train_dataloader. Add one, or set data=."
+        )
     if not (splits := splits_of(module, data)):
         raise ConfigError(f"{name} cannot be measured. It needs a validation_step, and its data a val_dataloader.")
 
     count = job.settings["report_batches"]
     recorder = CallRecorder(count)
     trainer = job.evaluator(callbacks=[recorder], limit_val_batches=count, limit_test_batches=count)
-    with mistakes_in(f"Trying the model on a batch of {type(data).__name__}"):
-        logged = evaluate(trainer, module, data, splits[0])
+    origin = type(datamodule(data) or module).__name__ + (
+        "" if _chose_data(job) else " (the default: data= is not set)"
+    )
+    with mistakes_in(f"Trying the model on a batch of {origin}"):
+        logged = evaluate(job, trainer, module, data, splits[0])
     if not any(recorder.steps):
         raise ConfigError(f"The evaluation step of {name} calls no module with weights, so nothing can be quantized.")
     return data, module, Headline.choose(job.settings["metric"], logged), [calls for calls in recorder.steps if calls]
+
+
+def _chose_data(job: Job) -> bool:
+    return mentions(job.arguments, "data") or job.settings["data"]["_target_"] != "qat.tasks.data.Digits"
 
 
 def _try_precision(job: Job, module: LightningModule, calls: list[Call]) -> None:
@@ -109,8 +125,7 @@ def _try_precision(job: Job, module: LightningModule, calls: list[Call]) -> None
     if not job.precision.enabled or runtime_of(module):
         return
     if unmatched := job.precision.unmatched(name for name, _ in module.named_modules()):
-        names = ", ".join(name for name, _ in module.named_children())
-        raise ConfigError(f"precision: no module matches {', '.join(unmatched)}. Paths start with one of: {names}.")
+        raise ConfigError(f"precision: {' '.join(_nearest_modules(pattern, module) for pattern in unmatched)}")
     try:
         with warnings.catch_warnings(action="ignore", category=QatWarning):  # the real plan gives them again
             qat.prepare(module, job.precision, calls, forward=partial(replay, module))
@@ -119,6 +134,18 @@ def _try_precision(job: Job, module: LightningModule, calls: list[Call]) -> None
     except (RuntimeError, ValueError, TypeError, AssertionError) as error:
         # Planning also runs in training mode, where a validation batch need not be valid input.
         log.debug(f"The precision could not be tried on a validation batch: {error}")
+
+
+def _nearest_modules(pattern: str, module: LightningModule) -> str:
+    """A network lies below its LightningModule, so `stem` is most often meant as `network.stem`."""
+    paths = [path for path, part in module.named_modules() if path and next(part.parameters(), None) is not None]
+    meant = [path for path in paths if fnmatchcase(path, f"*.{pattern}")] or get_close_matches(pattern, paths, n=1)
+    hint = f"Did you mean {meant[0]!r}?" if meant else f"Paths include {', '.join(sorted(paths, key=_depth)[:8])}."
+    return f"No module matches {pattern!r}. {hint}"
+
+
+def _depth(path: str) -> int:
+    return path.count(".")
 
 
 def _earlier_attempt(job: Job, key: str) -> Path | None:
@@ -180,6 +207,8 @@ def _conclude(job: Job, data: LightningDataModule, headline: Headline, steps: li
         "notes": [],
         "complete": False,
     }
+    if isinstance(data, ImageFolder):
+        found["classes"] = data.classes  # without them, nobody could read the exported model's outputs
     # Written before and after the two steps that can still fail.
     results.write_json(job.folder / RESULTS, found)
     try:

@@ -1,13 +1,17 @@
 """Running a module's own evaluation, and telling which of its metrics matters and which way is better."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lightning import LightningDataModule, LightningModule, Trainer
 
 from qat.errors import ConfigError
+from qat.tasks.calls import replaced
+from qat.tasks.job import Job, datamodule
 
 Scores = dict[str, float]
 
@@ -16,12 +20,29 @@ _PREFERRED = ("acc", "perplexity|ppl", "^(?!.*loss)")
 _LOWER_IS_BETTER = re.compile(r"loss|err|perplexity|nll|(?<![a-z])(ppl|r?mse|mae|mape|[wc]er|fid|bpc)(?![a-z])", re.I)
 
 
-def evaluate(trainer: Trainer, module: LightningModule, data: LightningDataModule, split: str) -> Scores:
+def evaluate(job: Job, trainer: Trainer, module: LightningModule, data: LightningDataModule, split: str) -> Scores:
     """What the module logs, without the split's name: `val_loss` and `test/loss` are both `loss`."""
     run = trainer.validate if split == "val" else trainer.test
-    per_loader = run(module, datamodule=data, verbose=False)
+    # As before a fit, so that a `random_split` in `setup` holds out the samples that training never saw.
+    job.seed()
+    with _set_up_as_for_fit(datamodule(data) or module):
+        per_loader = run(module, datamodule=datamodule(data), verbose=False)
     logged = {name: float(value) for metrics in per_loader for name, value in metrics.items()}
     return {_SPLIT.sub("", name): value for name, value in logged.items() if not name.startswith("qat/")}
+
+
+@contextmanager
+def _set_up_as_for_fit(owner: LightningDataModule | LightningModule) -> Iterator[None]:
+    """Many a `setup` makes its validation set only under `stage == "fit"`, and knows no stage "validate"."""
+
+    def call(hook: Callable[..., None], stage: str) -> None:
+        hook(stage="fit" if stage == "validate" else stage)
+
+    with (
+        replaced(owner, "setup", partial(call, owner.setup)),
+        replaced(owner, "teardown", partial(call, owner.teardown)),
+    ):
+        yield
 
 
 @dataclass(frozen=True)

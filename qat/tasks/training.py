@@ -19,7 +19,7 @@ from torch import nn
 import qat
 from qat.tasks import cache, console
 from qat.tasks.checkpoints import PhaseCheckpoint, Start, is_finished_phase, load_float_weights
-from qat.tasks.job import PHASES, Job, learning_rate_name
+from qat.tasks.job import PHASES, Job, datamodule, learning_rate_name
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ class Training:
         _offer_sharding(trainer, module)
         # Each phase starts from the seed, so a reused float model gives the same result as a fresh one.
         job.seed()
-        trainer.fit(module, datamodule=data, ckpt_path=resumed, weights_only=True)
+        trainer.fit(module, datamodule=datamodule(data), ckpt_path=resumed, weights_only=True)
         checkpoints.finish(trainer)
 
 

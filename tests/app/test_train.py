@@ -9,11 +9,13 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import save_file
+from torch.nn.utils import parametrizations, prune
 
 import qat
 from qat.cli import main
 from qat.tasks.classification import Classifier
 from qat.tasks.data import Digits
+from qat.tasks.lora import add_lora
 from qat.tasks.measuring import stored_size
 from qat.tasks.models import DepthwiseNet
 from qat.tasks.scores import Headline
@@ -105,10 +107,24 @@ def test_the_headline_metric(logged, name, mode):
     assert Headline.choose({"name": None, "mode": None}, logged) == Headline(name, mode)
 
 
-def test_a_computed_weight_counts_at_its_bit_width():
-    plain, normed = torch.nn.Linear(8, 4), torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(8, 4))
-    sizes = [stored_size(qat.prepare(layer, "a8w4", torch.randn(2, 8))) for layer in (plain, normed)]
-    assert sizes == [(32 * 4 + 4 * 36 + 4 * 32) / 8] * 2
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("calls", [1, 2])
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda layer: None, id="plain"),
+        pytest.param(lambda layer: add_lora(layer, 2), id="LoRA"),
+        pytest.param(lambda layer: prune.l1_unstructured(layer, "weight", 0.5), id="pruning"),
+        pytest.param(parametrizations.weight_norm, id="weight norm"),
+        pytest.param(torch.nn.utils.weight_norm, id="weight norm by hook"),
+        pytest.param(parametrizations.spectral_norm, id="spectral norm"),
+    ],
+)
+def test_a_computed_weight_counts_once_at_its_bit_width(change, calls):
+    layer = torch.nn.Linear(8, 8)
+    change(layer)
+    model = qat.prepare(torch.nn.Sequential(*[layer] * calls), "a8w4", torch.randn(2, 8))
+    assert stored_size(model) == (64 * 4 + 8 * 36 + 8 * 32) / 8
 
 
 def test_a_precision_file_keeps_its_target_and_takes_overrides():
