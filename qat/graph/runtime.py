@@ -58,7 +58,8 @@ class Runtime:
         self.inside_attention = config.attention == "inside"
         self.enabled = config.enabled  # False runs the model in float
         self.frozen = False  # True stops the ranges
-        self.executor: Callable[[scopes.Scope], scopes.Call] | None = None  # replaces the choice by train() and eval()
+        # Replaces the choice by train() and eval().
+        self.executor: Callable[[scopes.Scope], scopes.Call | None] | None = None
         self.hooks: list[torch.utils.hooks.RemovableHandle] = []
         self.adopt(flow, plan)
 
