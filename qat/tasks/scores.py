@@ -16,7 +16,12 @@ from qat.tasks.job import Job, datamodule
 Scores = dict[str, float]
 
 _SPLIT = re.compile(r"^(val|valid|validation|test)[/_.-]|[/_.-](val|test)$", re.IGNORECASE)
-_PREFERRED = ("acc", "perplexity|ppl", "^(?!.*loss)")
+_USUAL = (
+    r"precision|recall|dice|iou|psnr|ssim|bleu|rouge|err"
+    r"|(?<![a-z])(f1|auc|auroc|map|r2|top_?[15]|r?mse|mae|mape|[wc]er|fid|bpc)(?![a-z])"
+)
+# A loss comes before an unknown name, such as `kl` or `lr`, of which nobody can tell which way is better.
+_PREFERRED = ("acc", "perplexity|ppl", f"^(?!.*loss).*({_USUAL})", "^loss$", "loss")
 _LOWER_IS_BETTER = re.compile(r"loss|err|perplexity|nll|(?<![a-z])(ppl|r?mse|mae|mape|[wc]er|fid|bpc)(?![a-z])", re.I)
 
 

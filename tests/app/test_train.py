@@ -99,6 +99,8 @@ def test_an_own_lightning_module_without_forward():
         (["loss", "perplexity"], "perplexity", "min"),
         (["loss", "f1"], "f1", "max"),
         (["loss"], "loss", "min"),
+        (["kl", "recon_loss", "loss"], "loss", "min"),
+        (["lr", "dice_loss", "mIoU"], "mIoU", "max"),
         (["mae"], "mae", "min"),
         (["power"], "power", "max"),
     ],
