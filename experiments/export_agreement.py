@@ -3,8 +3,8 @@
     python experiments/export_agreement.py --text valid.txt
 
 Each model is calibrated, exported, and run in ONNX Runtime with its default options on inputs that calibration did not
-see. The pretrained vision models get crops of the photos in --images (by default the two that scikit-learn ships), the
-text model gets sentences of --text, and MobileNetV2 is first trained on scikit-learn's digits.
+see. The pretrained vision models get crops of the photos in --images (by default the two that scikit-learn ships), and
+the text model gets sentences of --text.
 """
 
 import argparse
@@ -17,11 +17,10 @@ from typing import Any
 
 import timm
 import torch
-import torch.nn.functional as F
 import torchvision
 import transformers
 from PIL import Image
-from sklearn.datasets import load_digits, load_sample_images
+from sklearn.datasets import load_sample_images
 from torch import Tensor, nn
 from torchvision.transforms import v2
 
@@ -61,22 +60,8 @@ def bert(options: argparse.Namespace) -> tuple[nn.Module, Batches]:
 
 
 def mobilenet(options: argparse.Namespace) -> tuple[nn.Module, Batches]:
-    digits = load_digits()
-    images = F.interpolate(torch.tensor(digits.images).float().unsqueeze(1) / 16, 32, mode="bilinear")
-    images, labels = images.expand(-1, 3, -1, -1), torch.tensor(digits.target)
-    model, steps, trained = torchvision.models.mobilenet_v2(num_classes=10), 200, 1200
-    optimizer = torch.optim.Adam(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps)
-    for _ in range(steps):
-        rows = torch.randint(trained, (32,))
-        optimizer.zero_grad()
-        F.cross_entropy(model(images[rows]), labels[rows]).backward()
-        optimizer.step()
-        schedule.step()
-    with torch.no_grad():
-        accuracy = (model.eval()(images[trained:]).argmax(1) == labels[trained:]).float().mean()
-    print(f"MobileNetV2 has {accuracy:.1%} accuracy on the digits that it did not train on.")
-    return model, list(images[trained - CALIBRATION : trained + options.samples].split(BATCH))
+    model = torchvision.models.mobilenet_v2(weights="IMAGENET1K_V1")
+    return model, crops(options, options.samples, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 
 
 MODELS: dict[str, Callable[[argparse.Namespace], tuple[nn.Module, Batches]]] = {
