@@ -18,7 +18,10 @@ def blocks(page, language):
 
 def test_the_examples_run(tmp_path):
     # In a process of their own, since they register ops and observers. Pages that need more have tests of their own.
-    pages = ["README.md", *(f"docs/{name}.md" for name in ("models", "migrating", "building-blocks", "configuration"))]
+    pages = [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("models", "migrating", "building-blocks", "backends", "export")),
+    ]
     for number, page in enumerate(pages):
         assert (code := blocks(ROOT / page, "python")), page
         (tmp_path / f"page{number}.py").write_text("\n".join(code), encoding="utf-8")
