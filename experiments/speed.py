@@ -204,7 +204,7 @@ def run_row(name: str, options: argparse.Namespace, ready: Any, turn: Any) -> di
 
 def main() -> None:
     gpu = torch.cuda.is_available()
-    on_cpu = [name for name, workload in WORKLOADS.items() if workload.device == "cpu"]
+    on_cpu = [name for name, workload in (WORKLOADS | SCALING).items() if workload.device == "cpu"]
     names = [*WORKLOADS, *SCALING, KERNELS] if gpu else on_cpu
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", nargs="+", choices=names, default=names)

@@ -87,6 +87,8 @@ def _depthwise_net(channels: int, blocks: list[tuple[int, int, int]]) -> nn.Modu
 
 
 def _stack(depth: int, batch: int) -> Workload:
+    if not torch.cuda.is_available():
+        return Workload(lambda: _depthwise_net(3, [(16, 16, 1)] * depth), (batch, 3, 16, 16), **_CPU)
     return Workload(lambda: _depthwise_net(3, [(128, 128, 1)] * depth), (batch, 3, 112, 112))
 
 
