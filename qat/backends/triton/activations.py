@@ -15,7 +15,7 @@ from qat.backends.operands import Clip, Ranges
 from qat.backends.triton.arithmetic import encode, extend, narrow
 from qat.backends.triton.launch import Kernel, kernel
 
-# Elements and warps of a program, as measured on an H200.
+# Elements and warps of a program.
 _FORWARD_TILE, _MASKED_TILE, _LEARNED_TILE = (4096, 8), (4096, 8), (4096, 8)
 
 

@@ -14,7 +14,7 @@ from qat.backends.triton.arithmetic import divide, encode, narrow
 from qat.backends.triton.launch import kernel
 from qat.backends.triton.tiling import Tiling, tile
 
-# Elements and warps of a program, as measured on an H200.
+# Elements and warps of a program.
 _FORWARD_TILE, _OBSERVING_TILE, _BACKWARD_TILE = (4096, 8), (4096, 8), (4096, 8)
 
 
