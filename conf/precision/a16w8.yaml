@@ -5,7 +5,7 @@ preset:
   activation:
     bits: 16
     mapping: symmetric
-    observer: moving_average
+    observer: minmax  # 16 bits have levels to spare, so clipping is the only error that counts
   weight:
     bits: 8
     mapping: symmetric
