@@ -128,7 +128,7 @@ def traced_frames() -> Iterator[tuple[CodeType, Position]]:
 
 
 def compiler_dispatches() -> set[Any] | None:
-    """The functions that the compiler shows to modes; None while it is not loaded. It leaves out some that eager shows."""
+    """The functions that the compiler shows to modes, fewer than eager does. None while it is not loaded."""
     module = sys.modules.get("torch._dynamo.variables.torch")
     return None if module is None else module.get_overridable_functions()
 

@@ -23,7 +23,8 @@ def test_the_examples_run(tmp_path):
         *(f"docs/{name}.md" for name in ("models", "migrating", "building-blocks", "backends", "export")),
     ]
     for number, page in enumerate(pages):
-        assert (code := blocks(ROOT / page, "python")), page
+        code = blocks(ROOT / page, "python")
+        assert code, page
         (tmp_path / f"page{number}.py").write_text("\n".join(code), encoding="utf-8")
     command = [sys.executable, "-c", "; ".join(f"import page{number}" for number in range(len(pages)))]
     done = subprocess.run(

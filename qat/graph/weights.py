@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +39,7 @@ class TensorRef:
         return getattr(self.module, self.attribute)
 
     def whole(self) -> Tensor:
-        tensor = self.local()
+        tensor: Any = self.local()
         return tensor if torch.compiler.is_compiling() or not torch_private.is_sharded(tensor) else tensor.full_tensor()
 
 

@@ -105,7 +105,7 @@ def _training_data(trainer: Trainer) -> Any:
     if not source.is_defined():
         raise QatError(f"{problem} {advice}")
     try:
-        if datamodule is not None and source.instance is datamodule:
+        if source.instance is datamodule and datamodule is not None:
             datamodule.setup(TrainerFn.FITTING)
         return source.dataloader()
     except Exception as error:

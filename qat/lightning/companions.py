@@ -47,9 +47,13 @@ def check_strategy(trainer: Trainer, capture: bool) -> None:
     )
 
 
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]  # a connector sets it, so the class does not declare it
+
+
 def is_tuning(trainer: Trainer) -> bool:
     """Whether a finder will run trial steps in `on_fit_start`. It takes all other callbacks away for those."""
-    return any(isinstance(callback, LearningRateFinder | BatchSizeFinder) for callback in trainer.callbacks)
+    return any(isinstance(callback, LearningRateFinder | BatchSizeFinder) for callback in callbacks_of(trainer))
 
 
 def go_before_finders(trainer: Any, callback: Callback) -> None:
@@ -63,7 +67,7 @@ def _worst(mode: str) -> torch.Tensor:
 
 def forget_float_scores(trainer: Trainer) -> None:
     """Float scores are often out of a quantized model's reach, so nothing may go on comparing with them."""
-    for callback in trainer.callbacks:
+    for callback in callbacks_of(trainer):
         if isinstance(callback, ModelCheckpoint) and callback.monitor is not None:
             if callback.best_model_path:
                 log.info("The float checkpoint %s is kept, but no longer counts as best.", callback.best_model_path)
@@ -96,7 +100,7 @@ class EarlyStoppingHold:
 
 def keep_averages_float(trainer: Trainer) -> None:
     """Averaging callbacks copy the model, but never run the copy. Quantizers in it would only go stale."""
-    for callback in trainer.callbacks:
+    for callback in callbacks_of(trainer):
         if isinstance(callback, WeightAveraging | StochasticWeightAveraging) and callback._average_model is not None:
             models.replace_runtimes(callback._average_model, [])
 

@@ -71,7 +71,8 @@ def set_random_state(trainer: Trainer, state: dict[str, Any]) -> None:
     if device.type == "cuda" and state["cuda"] is not None:
         torch.cuda.set_rng_state(state["cuda"], device)
     random.setstate(state["python"])
-    np.random.set_state(("MT19937", *state["numpy"]))
+    keys, position, has_gauss, cached_gauss = state["numpy"]
+    np.random.set_state(("MT19937", keys, position, has_gauss, cached_gauss))
     for generator, saved in zip(_generators(trainer), state["loaders"], strict=False):
         generator.set_state(saved)
 

@@ -38,7 +38,7 @@ class Bookmark:
         if self._epoch is None:
             return self._loaded
         loop = trainer.fit_loop.epoch_loop
-        batches = loop.batch_progress
+        batches: Any = loop.batch_progress  # its trackers count more than their declared type says
         inside_batch = batches.total.completed < batches.total.processed
         fetcher = trainer.fit_loop._data_fetcher
         own = {

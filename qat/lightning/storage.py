@@ -127,7 +127,9 @@ def bring_quantizers_back_from_spawn(callback_type: type) -> None:
     @functools.wraps(recover)
     def with_quantizers(launcher: Any, output: Any, trainer: Trainer) -> None:
         stored = None
-        if output.weights_path is not None and any(isinstance(c, callback_type) for c in trainer.callbacks):
+        if output.weights_path is not None and any(
+            isinstance(c, callback_type) for c in companions.callbacks_of(trainer)
+        ):
             stored = trainer.strategy.checkpoint_io.load_checkpoint(output.weights_path)
             models.replace_runtimes(trainer.lightning_module, [])
         recover(launcher, output, trainer)
