@@ -1,15 +1,9 @@
 """The quantization arithmetic, and the backends that carry it out."""
 
 from qat.backends.dispatch import dequantize, quantize, quantize_dequantize
-from qat.backends.registry import Backend, add_backend, backend_name, get_backend, set_backend
+from qat.backends.registry import add_backend as add_backend
+from qat.backends.registry import backend_name as backend_name
+from qat.backends.registry import get_backend as get_backend
+from qat.backends.registry import set_backend as set_backend
 
-__all__ = [
-    "Backend",
-    "add_backend",
-    "backend_name",
-    "dequantize",
-    "get_backend",
-    "quantize",
-    "quantize_dequantize",
-    "set_backend",
-]
+__all__ = ["dequantize", "quantize", "quantize_dequantize"]

@@ -98,8 +98,7 @@ class Target:
                 for name, old in vars(before).items()
                 if old != getattr(after, name)
             ]
-        if self.bias not in (None, draft.bias) and "weight" in draft.quantized:
-            assert self.bias is not None
+        if self.bias is not None and self.bias != draft.bias and "weight" in draft.quantized:
             if "bias" in draft.explicit:
                 raise self.refusal(f"{values.join(prefix, 'bias')}={draft.bias}", [self.bias])
             changed.append(f"{values.join(prefix, 'bias')} {draft.bias} -> {self.bias}")

@@ -100,7 +100,8 @@ class Analysis:
             return False
         users = [user for user in self.users.get(key, ()) if user in self.deployed]
         return bool(users) and all(
-            slot == self.nodes[user].pole or (user in self.before_poles and self._is(user, "mean", "sum", "avg_pool"))
+            slot == self.nodes[user].pole
+            or (user in self.before_poles and self.flow.is_kind(user, "mean", "sum", "avg_pool"))
             for user in users
             for slot, operand in enumerate(self.nodes[user].operands)
             if key in operand.sources
@@ -114,7 +115,7 @@ class Analysis:
             return [user for user in users if self.nodes[user].kind not in ops.ABSORBS_MASK]
 
         def carried(key: str) -> list[str]:
-            return [source for source in self.flow.sources(key) if not self._is(source, *ops.ABSORBS_MASK)]
+            return [source for source in self.flow.sources(key) if not self.flow.is_kind(source, *ops.ABSORBS_MASK)]
 
         # A mask may be all zeros while it is recorded, so also go by shape: what is added to scores before a
         # softmax, and comes from no weight, is a mask.
@@ -125,9 +126,11 @@ class Analysis:
             if node.kind == "softmax" or operand.role == "mask"
             for source in operand.sources
         ]
-        sums = reachable(scores, lambda key: self.flow.sources(key) if self._is(key, "add", "sub") else ())
+        sums = reachable(scores, lambda key: self.flow.sources(key) if self.flow.is_kind(key, "add", "sub") else ())
         sums -= reachable(self.layers, carried)  # no layer reads masked scores, so these are residual connections
-        adds_mask = [key for key in sums if self._is(key, "add", "sub", "matmul") and self._has_plain_addend(key)]
+        adds_mask = [
+            key for key in sums if self.flow.is_kind(key, "add", "sub", "matmul") and self._has_plain_addend(key)
+        ]
         masked = reachable([MASK, *adds_mask], carriers)
         mask_arguments = set(scores) - {
             s for n in self.nodes.values() if n.kind == "softmax" for s in n.operands[0].sources
@@ -142,6 +145,3 @@ class Analysis:
         node = self.nodes[key]
         addends = [operand for operand in node.operands if node.kind != "matmul" or operand.role == "mask"]
         return any(self.computed.isdisjoint(addend.sources) and not self.is_parameter(addend) for addend in addends)
-
-    def _is(self, key: str, *kinds: str) -> bool:
-        return key in self.nodes and self.nodes[key].kind in kinds

@@ -103,6 +103,9 @@ class Dataflow:
                 users[source].append(key)
         return users
 
+    def is_kind(self, key: str, *kinds: str) -> bool:
+        return key in self.nodes and self.nodes[key].kind in kinds
+
     def sources(self, key: str) -> list[str]:
         node = self.nodes.get(key)
         return [] if node is None else list(dict.fromkeys(s for operand in node.operands for s in operand.sources))

@@ -211,7 +211,7 @@ class Calibration(Executor):
 
     def find(self, key: tuple[str, str, str], scope: Scope, op: ops.Op, operands: list[Tensor]) -> Site | None:
         table = self.runtime.sites
-        site = table.exact(key, scope, self.count(key))
+        site = table.exact(key, self.count(key))
         if site is None:
             table.incomplete = True
         return site

@@ -139,8 +139,6 @@ def calibrate(runtime: Runtime, runs: Iterable[Run]) -> None:
     if any(scopes.scope_of(module) is None and has_forward(module) for _, module in scopes.named_scopes(runtime.model)):
         runtime.attach()  # modules have been swapped in, such as a new head
     runtime.follow()
-    for method in runtime.methods:
-        method.before_calibration(runtime)
     runtime.read_gains()
     _clear_pending(runtime)
     extended, count = False, 0

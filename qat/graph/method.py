@@ -28,9 +28,6 @@ class Method(RangeModule):
     def before_ranges(self, runtime: Runtime, run: Callable[[], Any]) -> None:
         """Called by `prepare` and by the first `calibrate`, while weights may still change. `run` runs one batch."""
 
-    def before_calibration(self, runtime: Runtime) -> None:
-        """Called before `calibrate` shows the model its first batch."""
-
     def after_calibration(self, runtime: Runtime) -> None:
         """Called once `calibrate` has set the ranges."""
 

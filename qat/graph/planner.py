@@ -208,7 +208,7 @@ class _Planner:
         weight = WeightPlan(operand.layout, weight_block(name, operand.layout, spec), operand.tensor, statistics)
         # Every call of a layer uses one set of codes, also where the layer computes its weight.
         origins = frozenset(s for s in reachable(operand.sources, self.flow.sources) if s.startswith("#"))
-        repeats = node.operands[slot].direct or node.kind != "matmul"
+        repeats = operand.direct or node.kind != "matmul"
         source = operand.tensor or (node.path, node.expression, slot, origins, None if repeats else node.occurrence)
         return self._add(("weight", source, weight, spec), name, spec, weight)
 

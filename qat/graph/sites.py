@@ -85,7 +85,7 @@ class SiteTable:
         for site in self.all:
             site.bias = None if site.plan.bias is None else TensorRef(modules, site.plan.bias)
 
-    def exact(self, key: Key, scope: Scope, occurrence: int) -> Site | None:
+    def exact(self, key: Key, occurrence: int) -> Site | None:
         """The site planned for this very call, if there is one."""
         calls = None if key in self._borrowed else self.by_key.get(key) or self._edited(key)
         occurrence = min(occurrence, MAX_OCCURRENCES - 1)

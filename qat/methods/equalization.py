@@ -28,9 +28,8 @@ logger = logging.getLogger("qat")
 _LAYERS = frozenset({"conv", "conv_transpose", "linear"})
 _HOMOGENEOUS = frozenset({"relu", "leaky_relu", "prelu", "max_pool", "avg_pool", "mean", "interpolate", "add", "sub"})
 _SWEEPS = 20
-_LEAST_SHARE = (
-    2.0**-6
-)  # of a layer's largest weight: a channel below it is as good as dead, and is not blown up further
+# Of a layer's largest weight: a channel below it is as good as dead, and is not blown up further.
+_LEAST_SHARE = 2.0**-6
 
 
 class _Layer:
@@ -39,6 +38,7 @@ class _Layer:
     def __init__(self, site: Site, tensors: list[Tensor]) -> None:
         self.quantizer = site.weights[0][1]
         self.kind = site.plan.kind
+        self.input_axis = 0 if self.kind == "conv_transpose" else self.quantizer.weight_plan.layout.input_axis
         self.weight, *self.after = tensors  # the rest scale with the output: a bias, or a BatchNorm's gain and bias
 
     def _by_input(self, weight: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,15 +46,13 @@ class _Layer:
         if self.kind == "conv":
             weight = weight.unflatten(0, (len(factors) // weight.shape[1], -1))
             return weight, factors.view(len(weight), 1, -1, *[1] * (weight.ndim - 3))
-        axis = 0 if self.kind == "conv_transpose" else self.quantizer.weight_plan.layout.input_axis
-        return weight, factors.view([-1 if index == axis else 1 for index in range(weight.ndim)])
+        return weight, factors.view([-1 if index == self.input_axis else 1 for index in range(weight.ndim)])
 
     def reads(self, channels: int) -> bool:
         if self.kind == "conv":
             groups, rest = divmod(channels, self.weight.shape[1])
             return rest == 0 and len(self.weight) % groups == 0
-        axis = 0 if self.kind == "conv_transpose" else self.quantizer.weight_plan.layout.input_axis
-        return self.weight.shape[axis] == channels
+        return self.weight.shape[self.input_axis] == channels
 
     def _folded(self) -> Tensor:
         weight, norm = self.weight.float().reshape(self.quantizer.view), self.quantizer.norm
@@ -138,7 +136,7 @@ def _junctions(runtime: Runtime) -> Iterator[_Junction]:
     writers = {norms.get(key, key): layer for key, layer in layers.items()}
 
     def passes(key: str) -> bool:
-        return key in nodes and nodes[key].kind in _HOMOGENEOUS
+        return runtime.flow.is_kind(key, *_HOMOGENEOUS)
 
     def neighbours(key: str) -> list[str]:
         operands = nodes[key].operands[: 1 if nodes[key].kind == "prelu" else None] if passes(key) else ()
