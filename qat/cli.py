@@ -21,8 +21,6 @@ from qat.tasks import arguments
 from qat.tasks.checks import read_settings
 from qat.tasks.sweep import SweepListener
 
-__all__ = ["main"]
-
 log = logging.getLogger(__name__)
 
 

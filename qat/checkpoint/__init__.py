@@ -15,7 +15,7 @@ from qat.errors import QatError
 from qat.graph import state
 from qat.graph.runtime import unwrapped
 
-__all__ = ["QuantizedCheckpointMixin", "load", "read", "stored_config"]
+__all__ = ["QuantizedCheckpointMixin", "load"]
 
 Model = TypeVar("Model", bound=nn.Module)
 

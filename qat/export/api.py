@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 
 from qat import torch_private
-from qat.api import prepared_runtime
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
 from qat.export import formats, verification
@@ -25,6 +24,7 @@ from qat.export.signature import FlatModel
 from qat.export.tracing import DynamicAxes, quiet
 from qat.export.verification import Verification
 from qat.graph import scopes
+from qat.graph.inputs import prepared_runtime
 from qat.graph.recording import untouched
 from qat.graph.runtime import Runtime, unwrapped
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from qat.errors import QatError, QatWarning
 from qat.export.capture import Grid, Stored
 from qat.export.job import Job
-from qat.export.tracing import Emitter, first_line, trace
+from qat.export.tracing import Emitter, first_line, root_cause, trace
 from qat.files import atomic_path
 
 OPSET = 21  # the first with int4, int16 and blocked scales
@@ -78,10 +78,8 @@ def marked_model(job: Job, *, fusing: bool) -> MarkedModel:
     try:
         exported = torch.onnx.export(program, opset_version=OPSET, dynamo=True, optimize=True, verbose=False)
     except torch.onnx.OnnxExporterError as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise QatError(f"ONNX cannot express this model: {first_line(cause)} Try the .pt2 format.") from error
+        cause = first_line(root_cause(error))
+        raise QatError(f"ONNX cannot express this model: {cause} Try the .pt2 format.") from error
     assert exported is not None
     graph = exported.model.graph
     _canonical_names(graph, flat.input_names, flat.output_names)

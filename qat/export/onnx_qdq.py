@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from qat.export.capture import Grid, Stored
+from qat.export.capture import INT32, Grid, Stored
 from qat.export.job import Job, Runner, Written
 from qat.export.onnx_graph import initializer, marked_model, replace_node, save, tidy
 
@@ -26,7 +26,7 @@ _LIMITS = {
     Type.UINT8: (0, 255),
     Type.INT16: (-32768, 32767),
     Type.UINT16: (0, 65535),
-    Type.INT32: (-(2**31), 2**31 - 1),
+    Type.INT32: INT32,
 }
 
 

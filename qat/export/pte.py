@@ -23,7 +23,7 @@ from qat.errors import QatError
 from qat.export import decomposed
 from qat.export.formats import require
 from qat.export.job import Job, Runner, Written
-from qat.export.tracing import first_line
+from qat.export.tracing import first_line, root_cause
 from qat.files import atomic_path
 from qat.torch_private import tree_leaves
 
@@ -70,11 +70,9 @@ def _explained(what: str) -> Iterator[None]:
     except QatError:
         raise
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
+        cause = first_line(root_cause(error))
         output = "".join(f"\n{line}" for line in printed.getvalue().strip().splitlines()[-5:])
-        raise QatError(f"ExecuTorch cannot lower this model for {what}: {first_line(cause)}{output}") from error
+        raise QatError(f"ExecuTorch cannot lower this model for {what}: {cause}{output}") from error
 
 
 def _is_delegate(node: fx.Node) -> bool:

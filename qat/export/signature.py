@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.api import call_with
 from qat.errors import QatError
+from qat.graph.inputs import call_with
 
 
 def _children(value: Any) -> list[tuple[Any, Any]]:

@@ -219,6 +219,12 @@ def trace(runtime: Runtime, flat: FlatModel, emitter: Emitter, axes: DynamicAxes
     return program
 
 
+def root_cause(error: BaseException) -> BaseException:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
 def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:300].rstrip('.')}."
 

@@ -143,7 +143,8 @@ def _closure_only(closure: Callable[[], Any] | None = None, **kwargs: Any) -> An
 
 
 @contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give this one object another attribute or method for a while."""
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value
@@ -161,11 +162,11 @@ def _muted(trainer: Trainer) -> Iterator[None]:
         for module in trainer.lightning_module.modules():
             if isinstance(module, LightningModule):
                 for name in ("log", "log_dict", "print", "manual_backward", "clip_gradients"):
-                    stack.enter_context(_replaced(module, name, _nothing))
+                    stack.enter_context(replaced(module, name, _nothing))
         for optimizer in (*trainer.optimizers, *trainer.strategy._lightning_optimizers):
-            stack.enter_context(_replaced(optimizer, "step", _closure_only))
+            stack.enter_context(replaced(optimizer, "step", _closure_only))
         for config in trainer.lr_scheduler_configs:
-            stack.enter_context(_replaced(config.scheduler, "step", _nothing))
-        stack.enter_context(_replaced(trainer, "_loggers", [DummyLogger() for _ in trainer.loggers]))
-        stack.enter_context(_replaced(trainer, "should_stop", trainer.should_stop))
+            stack.enter_context(replaced(config.scheduler, "step", _nothing))
+        stack.enter_context(replaced(trainer, "_loggers", [DummyLogger() for _ in trainer.loggers]))
+        stack.enter_context(replaced(trainer, "should_stop", trainer.should_stop))
         yield

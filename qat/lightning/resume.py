@@ -9,9 +9,9 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 
+from qat.graph.distributed import from_all_ranks
 from qat.lightning.loaders import isolated_randomness, random_state, replayable, set_random_state, train_loaders
 
 log = logging.getLogger(__name__)
@@ -48,11 +48,7 @@ class Bookmark:
             "validation_due": inside_batch and fetcher is not None and loop._should_check_val_fx(fetcher),
             "exhausted": batches.is_last_batch or batches.current.processed >= trainer.num_training_batches,
         }
-        if trainer.world_size == 1 or not dist.is_initialized():
-            return [own]
-        everyone: list[Any] = [None] * trainer.world_size
-        dist.all_gather_object(everyone, own)
-        return everyone
+        return [own] if trainer.world_size == 1 else from_all_ranks(own)
 
     def load(self, saved: list[dict[str, Any]]) -> None:
         self._epoch, self._loaded = None, saved

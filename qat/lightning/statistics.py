@@ -22,4 +22,4 @@ def range_statistics(runtime: Runtime) -> dict[str, float]:
             names = [f"qat/{part}_scale_{name}" for name in ("min", "median", "max")]
             figures.update(zip(names, values, strict=True))
     measured = methods.statistics(runtime.model)
-    return figures | {f"qat/{name.removeprefix('qat/')}": value for name, value in measured.items()}
+    return figures | {f"qat/{name}": value for name, value in measured.items()}

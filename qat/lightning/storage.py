@@ -19,7 +19,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 
-from qat.checkpoint import models, read, stored_config
+from qat.checkpoint import models, stored_config
+from qat.checkpoint.files import read
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
 from qat.files import atomic_path

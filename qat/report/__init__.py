@@ -1,5 +1,5 @@
 """Tables and plots for people. `docs/report.md` says how to read them."""
 
-from qat.report.api import Report, report
+from qat.report.api import report
 
-__all__ = ["Report", "report"]
+__all__ = ["report"]

@@ -1,14 +1,15 @@
 """Which network a LightningModule's steps call, and with what. That gives example inputs for any task."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
+
+from qat.lightning.rehearsal import replaced
 
 
 class Call(NamedTuple):
@@ -32,18 +33,6 @@ def replay(module: nn.Module, calls: list[Call]) -> list[Any]:
         args, kwargs = apply_to_collection(inputs, Tensor, lambda tensor: tensor.to(device, copy=True))
         outputs.append(module.get_submodule(path)(*args, **kwargs))
     return outputs
-
-
-@contextmanager
-def replaced(owner: object, method: str, substitute: Any) -> Iterator[None]:
-    own = vars(owner).get(method)
-    vars(owner)[method] = substitute
-    try:
-        yield
-    finally:
-        del vars(owner)[method]
-        if own is not None:
-            vars(owner)[method] = own
 
 
 class CallRecorder(Callback):

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from torch import Tensor
 
 import qat
-from qat.checkpoint import read
+from qat.checkpoint.files import read
 from qat.config import QuantConfig
 from qat.errors import ConfigError, QatError, QatWarning
 from qat.files import atomic_path

@@ -13,8 +13,9 @@ from torch import Tensor
 from qat.errors import ConfigError, QatError
 from qat.export import check_format, formats, load_runner
 from qat.export import export as write
+from qat.lightning.rehearsal import replaced
 from qat.tasks import console
-from qat.tasks.calls import Call, replaced, replay
+from qat.tasks.calls import Call, replay
 from qat.tasks.job import Job, mistakes_in, splits_of
 from qat.tasks.measuring import tensors_in
 from qat.tasks.results import Results

@@ -14,6 +14,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from lightning import LightningDataModule, LightningModule, Trainer, seed_everything
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr, lightning_setattr
 from torch import nn
@@ -135,6 +136,10 @@ class Job:
         alone = {"devices": devices[:1] if isinstance(devices, list) else 1, "num_nodes": 1, "strategy": "auto"}
         plain = {"precision": "32-true", "sync_batchnorm": False, "enable_progress_bar": False}
         return self.trainer(**{**alone, **plain, **changes})
+
+
+def is_first_process() -> bool:
+    return getattr(rank_zero_only, "rank", 0) == 0
 
 
 def learning_rate_name(module: LightningModule) -> str | None:

@@ -8,10 +8,9 @@ from itertools import count
 from typing import Any
 
 from lightning.pytorch.loggers import Logger, WandbLogger
-from lightning.pytorch.utilities import rank_zero_only
 
 from qat.errors import ConfigError
-from qat.tasks.job import PHASES, Job, build, parameters_of
+from qat.tasks.job import PHASES, Job, build, is_first_process, parameters_of
 
 
 @dataclass
@@ -23,7 +22,7 @@ class Logs:
 @contextmanager
 def open_logs(job: Job) -> Iterator[Logs]:
     node = job.settings["logger"]
-    if not node or getattr(rank_zero_only, "rank", 0) != 0:
+    if not node or not is_first_process():
         yield Logs()
         return
     accepted = parameters_of(node, "logger")

@@ -15,7 +15,7 @@ RESULTS = "results.json"
 
 Results = dict[str, Any]
 
-_STAGE_TITLES = {"float": "float", "calibrated": "calibrated", "qat": "QAT"}
+STAGE_TITLES = {"float": "float", "calibrated": "calibrated", "qat": "QAT"}
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -51,7 +51,7 @@ def describe(results: Results, folder: Path) -> str:
         sqnr = figures.get("sqnr_db")
         rows.append(
             [
-                _STAGE_TITLES.get(stage) or figures["title"],
+                STAGE_TITLES.get(stage) or figures["title"],
                 show(name, score(results, stage, split)) or "-",
                 console.size(figures["size_bytes"]),
                 "" if sqnr is None else f"{sqnr:.1f} dB",

@@ -12,7 +12,6 @@ from typing import Any
 
 from lightning import LightningDataModule, LightningModule
 from lightning.pytorch.strategies import ModelParallelStrategy
-from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import OmegaConf
 
@@ -26,7 +25,7 @@ from qat.tasks.arguments import RECORD, mentions
 from qat.tasks.calls import Call, CallRecorder, replay
 from qat.tasks.checkpoints import Start, load_float_weights, pick_up
 from qat.tasks.image_folder import ImageFolder
-from qat.tasks.job import PHASES, Job, datamodule, mistakes_in, splits_of
+from qat.tasks.job import PHASES, Job, datamodule, is_first_process, mistakes_in, splits_of
 from qat.tasks.loggers import Logs, open_logs
 from qat.tasks.measuring import load_phase, measure
 from qat.tasks.results import RESULTS, Results
@@ -40,7 +39,7 @@ _REPORT = "report.html"
 
 def run(job: Job) -> float | None:
     """Returns the validation metric of the final model, for sweepers."""
-    console.configure(speaking=_is_first_process())
+    console.configure(speaking=is_first_process())
     # `python train.py` finds a user's modules beside it, and `qat-train` should as well.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -64,7 +63,7 @@ def run(job: Job) -> float | None:
         start = pick_up(job, last, module, lineage)
     del module
 
-    if _is_first_process():
+    if is_first_process():
         _clear_leftovers(job, start)
         _write_record(job, key)
     with open_logs(job) as logs:
@@ -76,10 +75,6 @@ def run(job: Job) -> float | None:
                 log.info(f"To go on from the last checkpoint: qat-train from_run={console.short_path(job.folder)}")
             raise
         return results.score(_conclude(job, data, headline, steps, logs), "final", "val")
-
-
-def _is_first_process() -> bool:
-    return getattr(rank_zero_only, "rank", 0) == 0
 
 
 def _try_out(job: Job) -> tuple[LightningDataModule, LightningModule, Headline, list[list[Call]]]:
@@ -161,7 +156,7 @@ def _take_over(job: Job, earlier: Path, found: Results) -> bool:
         return False
     own = (".hydra", RECORD, "train.log")
     for file in [path.relative_to(earlier) for path in earlier.rglob("*") if path.is_file()]:
-        if file.parts[0] not in own and file.parts[0] != "wandb" and _is_first_process():
+        if file.parts[0] not in own and file.parts[0] != "wandb" and is_first_process():
             cache.link(earlier / file, job.folder / file)
     return True
 
@@ -175,7 +170,7 @@ def _clear_leftovers(job: Job, start: Start | None) -> None:
 
 
 def _write_record(job: Job, key: str) -> None:
-    if not _is_first_process():
+    if not is_first_process():
         return
     arguments = [argument for argument in job.arguments if not argument.startswith("from_run=")]
     record = {"arguments": arguments, "seed": job.settings["seed"], "versions": cache.versions(), "key": key}

@@ -10,7 +10,7 @@ from typing import Any
 from lightning import LightningDataModule, LightningModule, Trainer
 
 from qat.errors import ConfigError
-from qat.tasks.calls import replaced
+from qat.lightning.rehearsal import replaced
 from qat.tasks.job import Job, datamodule
 
 Scores = dict[str, float]

@@ -13,7 +13,7 @@ from qat.files import atomic_path
 from qat.report.text import spreadsheet_cell
 from qat.tasks import console
 from qat.tasks.arguments import key_of
-from qat.tasks.results import RESULTS, Results, read_json, score, shown_split
+from qat.tasks.results import RESULTS, STAGE_TITLES, Results, read_json, score, shown_split
 from qat.tasks.scores import show
 
 ERROR = "error.txt"
@@ -99,7 +99,7 @@ def _present(rows: list[Row], folder: Path) -> list[str]:
     ranked = [row for row in comparable if row.figure("final", choice)[0] is not None]
     mark_best(ranked, choice, mode)
 
-    stages = {"float": "float", "calibrated": "calibrated", "qat": "QAT", "exported": "exported"}
+    stages = {**STAGE_TITLES, "exported": "exported"}
     columns = {title: (stage, split) for stage, title in stages.items()} | {f"final {choice}": ("final", choice)}
     columns = {title: at for title, at in columns.items() if any(row.figure(*at)[0] is not None for row in rows)}
     table = [[f"{split} {name}", "runs", *columns, "size", ""]]
