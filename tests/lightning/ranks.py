@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -22,6 +22,7 @@ from torch.distributed.fsdp import fully_shard
 import qat
 from qat.errors import QatError
 from qat.graph import runtime_of
+from tests.lightning.cpu_sync import sync_batchnorm_on_cpu
 from tests.lightning.support import Classifier, callback, fit, loader, outputs, ranges, snapshot, trainer
 from tests.lightning.test_modules import Gan
 
@@ -32,6 +33,10 @@ KINDS = {
     "minmax": ("activation.observer=minmax", "activation.learned=false"),
     "histogram": ("activation.observer=histogram", "activation.learned=false"),
     "learned": (*LEARNED, "weight.granularity=tensor"),
+}
+SYNCHRONIZED = {
+    "observed": KINDS["minmax"],
+    "learned and re-estimated": (*KINDS["learned"], "methods.reestimate_batchnorm=true"),
 }
 
 
@@ -64,6 +69,13 @@ class Plain(Classifier):
     def __init__(self):
         super().__init__()
         self.net = nn.Sequential(nn.Flatten(), nn.Linear(32, 8), nn.ReLU(), nn.Linear(8, 2))
+
+
+class Normalized(Classifier):
+    """Adam would blow up the rounding noise that is the whole gradient of a bias before a BatchNorm."""
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)
 
 
 def whole_state(model):
@@ -220,32 +232,41 @@ def refusals(folder):
     return found
 
 
-def synchronized_batchnorm(folder):
-    """PyTorch synchronizes BatchNorm only on GPUs. Both ranks share one."""
-    kinds = []
+def synchronized_batchnorm(folder, device="cpu"):
+    kinds, found = set(), {}
 
     class Notes(L.Callback):
         def on_train_batch_end(self, trainer, module, *_):
-            kinds.append(type(module.net[1]).__name__)
+            kinds.add(type(module.net[1]).__name__)
 
-    def run(*callbacks, **options):
-        devices = [torch.device("cuda", 0)] * 2
+    def run(overrides, *callbacks, **options):
+        devices = [torch.device(device)] * 2
         strategy = DDPStrategy(parallel_devices=devices, process_group_backend="gloo", timeout=TIMEOUT)
-        model = Classifier()
-        options |= {"strategy": strategy, "accelerator": "cuda", "sync_batchnorm": True, "max_epochs": 2}
-        fit(model, callback(), Notes(), *callbacks, val=loader(16), **options)
+        model, data = Normalized(), {"train": loader(16, seed=RANK, gain=1 + RANK), "val": loader(16)}
+        options |= {"strategy": strategy, "accelerator": devices[0].type, "devices": 2, "sync_batchnorm": True}
+        with sync_batchnorm_on_cpu() if device == "cpu" else nullcontext():
+            quantize = callback("a8w8", *overrides)
+            fit(model, quantize, Notes(), *callbacks, use_distributed_sampler=False, max_epochs=2, **data, **options)
         return model
 
-    model = run(ModelCheckpoint(folder / "synchronized", "{epoch}", save_top_k=-1))
-    resumed = run(ckpt_path=folder / "synchronized/epoch=0.ckpt")
-    folded = [weight.name for weight in runtime_of(model).folded]
-    return {
-        "state": snapshot(model),
-        "resumed": snapshot(resumed),
-        "outputs": outputs(model),
-        "kinds": kinds,
-        "folded": folded,
-    }
+    for kind, overrides in SYNCHRONIZED.items():
+        saver = ModelCheckpoint(folder / "synchronized" / kind, "{epoch}", save_top_k=-1)
+        model = run(overrides, saver)
+        found[kind] = {
+            "state": snapshot(model),
+            "ranges": ranges(model),
+            "resumed": snapshot(run(overrides, ckpt_path=Path(saver.dirpath) / "epoch=0.ckpt")),
+            "outputs": outputs(model),
+            "device": device,
+            "modules": sorted(kinds),
+            "folded": [weight.name for weight in runtime_of(model).folded],
+        }
+    return found
+
+
+def synchronized_batchnorm_on_a_gpu(folder):
+    """Both ranks share one."""
+    return synchronized_batchnorm(folder, "cuda:0")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import qat
 from qat.errors import QatError
-from tests.lightning.ranks import KINDS, Deep, Plain
+from tests.lightning.ranks import KINDS, SYNCHRONIZED, Deep, Normalized, Plain
 from tests.lightning.support import (
     Classifier,
     callback,
@@ -61,7 +61,14 @@ class Launch:
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
     cases = ["uneven_data", "against_one_process", "branches", "manual_optimization", "collectives", "checkpoints"]
-    return Launch(tmp_path_factory.mktemp("ranks"), *cases, "sharded_against_replicated", "refusals", "plain_loop")
+    cases += ["sharded_against_replicated", "refusals", "plain_loop", "synchronized_batchnorm"]
+    return Launch(tmp_path_factory.mktemp("ranks"), *cases)
+
+
+def joined(*loaders):
+    """One process's view of what the ranks load."""
+    batches = [[torch.cat(parts) for parts in zip(*step, strict=True)] for step in zip(*loaders, strict=True)]
+    return DataLoader(batches, batch_size=None)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -76,12 +83,9 @@ def test_ranks_with_uneven_data_end_with_the_same_weights_and_ranges(launch, kin
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_two_ranks_find_the_ranges_of_one_process_on_both_their_batches(launch, kind):
-    both = [
-        [torch.cat(parts) for parts in zip(*pair, strict=True)] for pair in zip(loader(), loader(seed=1), strict=True)
-    ]
     model = Plain()
     quantize = callback("a8w8", *KINDS[kind], "schedule.freeze_ranges=null")
-    fit(model, quantize, train=DataLoader(both, batch_size=None), max_steps=3)
+    fit(model, quantize, train=joined(loader(), loader(seed=1)), max_steps=3)
     torch.testing.assert_close(launch["against_one_process"][0][kind], ranges(model), rtol=1e-3, atol=0)
 
 
@@ -167,6 +171,37 @@ def test_after_ddp_spawn_the_main_process_has_the_quantized_model(monkeypatch):
     assert torch.equal(outputs(model), outputs(qat.load(Classifier(seed=1), saver.best_model_path)))
 
 
+@pytest.fixture(scope="module", params=["cpu", "cuda"])
+def synchronized(request, tmp_path_factory):
+    if request.param == "cpu":
+        return request.getfixturevalue("launch")["synchronized_batchnorm"]
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    case = "synchronized_batchnorm_on_a_gpu"
+    return Launch(tmp_path_factory.mktemp("gpu"), case)[case]
+
+
+@pytest.mark.parametrize("kind", SYNCHRONIZED)
+def test_syncbatchnorm_is_folded_resumes_and_loads_as_batchnorm(synchronized, kind):
+    first, second = (found[kind] for found in synchronized)
+    assert (first["modules"], first["folded"]) == (["SyncBatchNorm"], ["net.0.weight"])
+    assert not differing(first["state"], second["state"])
+    tolerance = {"rtol": 0, "atol": 0} if first["device"] == "cpu" else {"rtol": 1e-3, "atol": 1e-4}
+    torch.testing.assert_close(first["resumed"], first["state"], **tolerance)
+    assert torch.equal(first["outputs"], outputs(qat.load(Classifier(), first["state"])))
+
+
+@pytest.mark.parametrize("kind", SYNCHRONIZED)
+def test_syncbatchnorm_trains_as_one_process_does_on_both_batches(launch, kind):
+    model = Normalized()
+    both = joined(loader(16), loader(16, seed=1, gain=2))
+    fit(model, callback("a8w8", *SYNCHRONIZED[kind]), train=both, val=loader(16), max_epochs=2)
+    found = launch["synchronized_batchnorm"][0][kind]
+    torch.testing.assert_close(found["ranges"], ranges(model), rtol=1e-3, atol=0)
+    floats = model.net.state_dict(prefix="net.")
+    torch.testing.assert_close({key: found["state"][key] for key in floats}, floats, rtol=1e-3, atol=1e-4)
+
+
 def test_swapping_batchnorm_for_syncbatchnorm_and_back(tmp_path):
     class Swaps(L.Callback):
         """What `sync_batchnorm=True` does. DDP itself refuses the result on a CPU."""
@@ -185,13 +220,3 @@ def test_swapping_batchnorm_for_syncbatchnorm_and_back(tmp_path):
     for model in (swapped, resumed, qat.load(Classifier(), swapped.state_dict())):
         assert not differing(ranges(model), ranges(plain))
         assert torch.equal(outputs(model), outputs(plain))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch synchronizes BatchNorm only on GPUs")
-def test_syncbatchnorm_on_two_ranks(tmp_path):
-    first, second = Launch(tmp_path, "synchronized_batchnorm")["synchronized_batchnorm"]
-    assert set(first["kinds"]) == {"SyncBatchNorm"}
-    assert first["folded"]
-    assert not differing(first["state"], second["state"])
-    torch.testing.assert_close(first["resumed"], first["state"], rtol=1e-3, atol=1e-4)
-    assert torch.equal(first["outputs"], outputs(qat.load(Classifier(), first["state"])))
