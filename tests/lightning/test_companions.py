@@ -101,7 +101,7 @@ def test_weight_averaging(order, prepared, tmp_path):
     loaded = qat.load(Classifier(), stored)
     assert is_quantized(loaded)
     assert torch.equal(outputs(loaded), outputs(model))
-    assert loaded.loss(next(iter(loader(8)))).item() == pytest.approx(finished.callback_metrics["loss"].item())
+    assert loaded.eval().loss(next(iter(loader(8)))).item() == pytest.approx(finished.callback_metrics["loss"].item())
     resumed, _ = run(tmp_path / "first/epoch=0.ckpt")
     assert not differing(snapshot(model), snapshot(resumed))
 
