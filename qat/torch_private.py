@@ -22,6 +22,7 @@ native = torch._C._nn  # what torch.nn.functional calls, and what the compiler s
 tree_leaves = _pytree.tree_leaves
 LossModule = nn.modules.loss._Loss
 NormWithStatistics = nn.modules.batchnorm._NormBase
+BatchNorm = nn.modules.batchnorm._BatchNorm  # of any rank, lazy or synchronized; no instance norm
 
 # Attributes under which PyTorch's wrappers (torch.compile, checkpoint_wrapper) hold the module that they wrap.
 WRAPPED_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")

@@ -23,4 +23,4 @@ fuse:
   conv_transpose: *clips
   linear: *clips
 fuse_symmetric: false
-share: [cat, clamp, relu, relu6, hardtanh, where, max_pool, avg_pool, mean, interpolate]
+share: [cat, clamp, relu, relu6, hardtanh, max_pool, avg_pool, mean, interpolate]

@@ -16,7 +16,7 @@ Attention = Literal["around", "inside"]
 # The names that a config may use. Registering an op or an observer adds to these.
 OP_KINDS: set[str] = {
     *("conv", "conv_transpose", "linear", "embedding", "rnn", "matmul", "attention"),
-    *("add", "sub", "mul", "div", "pow", "cat", "where"),
+    *("add", "sub", "mul", "div", "pow", "cat"),
     *("avg_pool", "max_pool", "mean", "sum", "interpolate"),
     *("relu", "relu6", "hardtanh", "clamp", "leaky_relu", "prelu", "elu", "gelu", "silu", "mish", "softplus"),
     *("hardswish", "hardsigmoid", "sigmoid", "tanh", "glu", "softmax", "log_softmax"),

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -85,7 +86,8 @@ def export(
     if runtime.config.enabled and not runtime.enabled:
         raise QatError("The model is still in its float warm-up. Export it after quantized training has started.")
     if not chosen.traced:
-        writer.write(model, path)
+        with _writing(path):
+            writer.write(model, path)
         return Exported(path, chosen.name, sum(file.stat().st_size for file in path.rglob("*") if file.is_file()))
     if example_inputs is None:
         raise QatError(f"The {chosen.name} format needs example_inputs, as in qat.export(model, path, (x,)).")
@@ -99,10 +101,8 @@ def export(
         runtime, flat = _runtime_over(model), FlatModel(model, example_inputs)
         batches = [flat.example] if verify is True else map(flat.flatten, verify or ())
         axes = _dynamic_axes(flat, dynamic_axes, chosen.dynamic_batch)
-        try:
+        with _writing(path):
             written = writer.write(Job(runtime, flat, path, axes, accelerator))
-        except OSError as error:
-            raise QatError(f"Cannot write {path}: {error}.") from error
         if written.undelegated:
             message = f"These ops of {path.name} were not delegated, and run on the CPU: "
             warnings.warn(f"{message}{', '.join(written.undelegated)}.", QatWarning, stacklevel=2)
@@ -132,6 +132,14 @@ def load_runner(path: str | os.PathLike[str], format: str | None = None) -> Runn
         raise QatError(f"There is no file {path}.")
     with quiet():
         return reader.load(Path(path))
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise QatError(f"Cannot write {path}: {error}.") from error
 
 
 def _runtime_over(model: nn.Module) -> Runtime:

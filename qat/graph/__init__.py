@@ -2,4 +2,3 @@
 
 from qat.graph.runtime import Runtime as Runtime
 from qat.graph.runtime import runtime_of as runtime_of
-from qat.graph.state import restore as restore

@@ -116,6 +116,7 @@ def _working_step(trainer: Trainer, batch: Any) -> Rehearsal:
     """Outside `fit` there are no optimizers, which many a `training_step` asks for. Then use the stage's own step."""
     module = trainer.lightning_module
     assert trainer.state.fn is not None
+    own_step = _STEPS[trainer.state.fn.value]
     if is_overridden("training_step", module):
         training = Rehearsal(trainer)
         runtime = runtime_of(module)
@@ -126,9 +127,9 @@ def _working_step(trainer: Trainer, batch: Any) -> Rehearsal:
             with warnings.catch_warnings(action="ignore"):
                 training(batch)
             return training
-        except Exception:
-            pass
+        except Exception as error:
+            log.info("training_step fails outside fit (%r), so calibration runs %s.", error, own_step)
         finally:
             if runtime is not None:
                 runtime.enabled = enabled
-    return Rehearsal(trainer, _STEPS[trainer.state.fn.value])
+    return Rehearsal(trainer, own_step)

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from qat import methods
 from qat.config import QuantConfig
 from qat.graph import distributed, scopes
 from qat.graph.planner import is_skipped
 from qat.lightning import calibration, companions, loaders
+from qat.torch_private import BatchNorm
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Norms:
 
     def __init__(self, config: QuantConfig) -> None:
         self.config = config
-        self._all: dict[str, _BatchNorm] | None = None
+        self._all: dict[str, BatchNorm] | None = None
         self._training: list[str] = []  # those that the user trains; Lightning hides that during validation
         self._frozen = False
         self._stale = False  # quantized steps have run since the statistics were measured
@@ -40,13 +40,13 @@ class Norms:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._stale, self._replaced, self._training = state["stale"], state["replaced"], state["training"]
 
-    def _modules(self, model: nn.Module) -> dict[str, _BatchNorm]:
+    def _modules(self, model: nn.Module) -> dict[str, BatchNorm]:
         if self._all is None:
             # A teacher or a critic that stays in float is left alone, unless nothing at all may change.
             self._all = {
                 path: module
                 for path, module in scopes.named_scopes(model)
-                if isinstance(module, _BatchNorm)
+                if isinstance(module, BatchNorm)
                 and (self.config.mode == "calibrate" or not is_skipped(self.config.resolve(path, "conv")))
             }
         return self._all
@@ -76,7 +76,7 @@ class Norms:
             if norm.training:  # Checked before every batch, because any hook may call `train()`.
                 norm.eval()
 
-    def untrained(self, model: nn.Module) -> list[_BatchNorm]:
+    def untrained(self, model: nn.Module) -> list[BatchNorm]:
         """Those that are about to train, and still have the statistics they were made with."""
         norms = self._modules(model).values() if self.config.mode == "qat" else ()
         return [norm for norm in norms if norm.training and _has_initial_statistics(norm)]
@@ -114,7 +114,7 @@ class Norms:
             methods.reestimate_batchnorm(model, batches, forward=forward, norms=norms.values())
 
 
-def _has_initial_statistics(norm: _BatchNorm) -> bool:
+def _has_initial_statistics(norm: BatchNorm) -> bool:
     mean, variance = norm.running_mean, norm.running_var
     if mean is None or variance is None or nn.parameter.is_lazy(mean):
         return False

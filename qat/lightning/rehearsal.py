@@ -15,10 +15,10 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from qat.lightning.loaders import to_device
+from qat.torch_private import BatchNorm
 
 # nn.Module's own tables hold hooks, parameters and children. Those are not the step's to undo.
 _MODULE_TABLES = frozenset(vars(nn.Module())) - {"_buffers"}
@@ -107,7 +107,7 @@ def _attributes_kept(root: nn.Module) -> Iterator[None]:
     for module in root.modules():
         if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore[misc]
             continue
-        if isinstance(module, _BatchNorm) and module.training:
+        if isinstance(module, BatchNorm) and module.training:
             continue  # A caller who asks for training mode wants the statistics, or restores them itself.
         containers.append((vars(module), dict(vars(module))))
         for name, value in itertools.chain(vars(module).items(), module.named_buffers(recurse=False)):

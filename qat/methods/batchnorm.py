@@ -17,12 +17,7 @@ from qat.graph.injection import executing
 from qat.graph.inputs import prepared_runtime, runs_on
 from qat.graph.recording import untouched
 from qat.graph.scopes import current_call
-from qat.torch_private import NormWithStatistics
-
-
-def _is_batch_norm(module: nn.Module) -> bool:
-    tracks = isinstance(module, NormWithStatistics) and module.running_mean is not None
-    return tracks and not isinstance(module, (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d))
+from qat.torch_private import BatchNorm
 
 
 def reestimate_batchnorm(
@@ -42,7 +37,7 @@ def reestimate_batchnorm(
     root = runtime.model
     if norms is None:
         norms = [module for module in root.modules() if module.training or not root.training]
-    chosen: list[Any] = [module for module in norms if _is_batch_norm(module)]
+    chosen: list[Any] = [norm for norm in norms if isinstance(norm, BatchNorm) and norm.running_mean is not None]
     if not chosen or not runtime.enabled:
         return
     runs = runs_on(root, batches, forward, "reestimate_batchnorm")

@@ -25,6 +25,11 @@ _TEXTS = ("float.checkpoint", "metric.name", "export", "ckpt_path", "cache_dir")
 _RESERVED = {"logger": "logger=", "enable_checkpointing": "checkpoint_every_n_steps="}
 
 
+def require_whole(key: str, value: object, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise ConfigError(f"{key} must be a whole number of at least {least}, not {value!r}.")
+
+
 def read_settings(cfg: DictConfig) -> dict[str, Any]:
     """Hydra's config as checked, plain data."""
     try:

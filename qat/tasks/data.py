@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from qat.errors import ConfigError
+from qat.tasks.checks import require_whole
 
 Pair = tuple[Tensor, Tensor]  # images as N x C x H x W uint8, and labels
 
@@ -31,9 +32,8 @@ class ImageData(LightningDataModule):
 
     def __init__(self, batch_size: int, num_workers: int) -> None:
         super().__init__()
-        for key, value, least in (("batch_size", batch_size, 1), ("num_workers", num_workers, 0)):
-            if not isinstance(value, int) or value < least:
-                raise ConfigError(f"data.{key} must be a whole number of at least {least}, not {value!r}.")
+        require_whole("data.batch_size", batch_size, 1)
+        require_whole("data.num_workers", num_workers, 0)
         self.batch_size = batch_size
         self.num_workers = num_workers
         self.splits: dict[str, Any] = {}

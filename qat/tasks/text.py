@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from qat.errors import ConfigError
+from qat.tasks.checks import require_whole
 from qat.tasks.language import import_extra, pretrained_name
 
 log = logging.getLogger(__name__)
@@ -50,10 +51,10 @@ class TextData(LightningDataModule):
         max_tokens: int | None = None,
     ) -> None:
         super().__init__()
-        _require_whole("sequence_length", sequence_length, 2)
-        _require_whole("batch_size", batch_size, 1)
+        require_whole("data.sequence_length", sequence_length, 2)
+        require_whole("data.batch_size", batch_size, 1)
         if max_tokens is not None:
-            _require_whole("max_tokens", max_tokens, sequence_length)
+            require_whole("data.max_tokens", max_tokens, sequence_length)
         if not (isinstance(held_out, float) and 0 < held_out < 0.5):
             raise ConfigError(f"data.held_out must be a share above 0 and below 0.5, not {held_out!r}.")
         self.source, self.subset, self.column = str(source), subset, column
@@ -154,11 +155,6 @@ class TextData(LightningDataModule):
         length = self.sequence_length - has_start
         rows = tokens[: len(tokens) // length * length].view(-1, length)
         return torch.cat([rows.new_full((len(rows), 1), start), rows], 1) if has_start else rows
-
-
-def _require_whole(key: str, value: object, least: int) -> None:
-    if type(value) is not int or value < least:
-        raise ConfigError(f"data.{key} must be a whole number of at least {least}, not {value!r}.")
 
 
 def _existing_file(name: str, key: str) -> Path:

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
-from qat.graph import restore, runtime_of
+from qat.graph import runtime_of
+from qat.graph.state import restore
 from tests.graph import zoo
 from tests.graph.tools import Apply, Residual, config, levels, quantize, ranges, sites
 from tests.graph.zoo import sqnr

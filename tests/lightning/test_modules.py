@@ -183,6 +183,18 @@ def test_manual_optimization_with_two_optimizers(include, lightning_optimizers):
     assert any("generator" in name for name in seen[0])
 
 
+def test_a_training_step_that_needs_optimizers_gives_way_to_the_stages_own_and_says_so(caplog):
+    class Predicts(Gan):
+        def predict_step(self, batch):
+            return self.critic(batch[0])
+
+    model = Predicts()
+    with caplog.at_level("INFO", "qat"):
+        trainer(callback(calibration_data=loader())).predict(model, loader())
+    assert {name.split(".")[0] for name in ranges(model)} == {"critic"}
+    assert "so calibration runs predict_step" in caplog.text
+
+
 @pytest.mark.filterwarnings("error::qat.errors.QatWarning")
 def test_a_step_that_takes_turns_has_both_turns_planned():
     class Alternates(Classifier):

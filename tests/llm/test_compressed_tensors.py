@@ -155,6 +155,8 @@ def test_an_earlier_export_is_replaced_but_no_other_file(tmp_path):
         export(model, folder)
     with pytest.raises(qat.QatError, match="is a file"):
         export(model, folder / "notes.txt")
+    with pytest.raises(qat.QatError, match="Cannot write"):
+        export(model, folder / "notes.txt" / "below")
     assert (folder / "notes.txt").read_text() == "mine"
     assert list(tmp_path.iterdir()) == [folder]
 
