@@ -3,10 +3,12 @@
     python experiments/language.py --model distilbert/distilgpt2 --text valid.txt --test test.txt
 
 Every run starts from the pretrained model, and takes the same batches for the same steps. Settings are chosen first,
-on the last tenth of --text, which no run trains on. Only the final runs see --test. Needs a GPU and torchao.
+on the last tenth of --text, which no run trains on. Only the final runs see --test. Needs torchao, and a GPU unless
+--lr skips the search and --steps, --batch-size and --scored are small.
 """
 
 import argparse
+import copy
 import gc
 import json
 import logging
@@ -34,7 +36,7 @@ from qat.tasks.language import CausalLM
 from qat.tasks.text import TextData
 
 Overrides = tuple[str, ...]
-Scores = dict[str, dict[str, float]]  # by what was measured, then by split
+Scores = dict[str, float]  # perplexity, by what was measured
 
 IN_TORCHAO = ("w4g32", "w4g128", "w3g32", "w3g128")  # it has neither the half-step shift nor symmetric tokens
 RATES = (5e-5, 1e-4, 2e-4, 4e-4, 8e-4)
@@ -49,6 +51,7 @@ PLAIN = (
     "methods.oscillation=none",
     "methods.dampening=0.1",
     "methods.distill=0",
+    "methods.compensate=false",
     "methods.quantized_share=1",
     "schedule.start=0",
 )
@@ -66,6 +69,7 @@ METHODS = (
     ("schedule.start=0.5",),
     ("schedule.start=0.5", "methods.distill=1"),
     ("schedule.start=0.7", "methods.distill=3"),
+    *((f"schedule.start={start}", "methods.compensate=true") for start in (0, 0.5, 0.7)),
 )
 
 
@@ -77,6 +81,7 @@ class Setup:
     steps: int
     batch_size: int
     sequence_length: int
+    scored: int | None
     backend: str
 
 
@@ -87,7 +92,7 @@ class Run:
     seed: int = SEARCH_SEED
     precision: str = "w4g32"
     overrides: Overrides = ()
-    rounded_to: tuple[str, ...] = ()  # precisions that a float run is also measured at, without training
+    rounded_to: tuple[str, ...] = ()  # precisions that a float run is also measured at, calibrated with `overrides`
 
 
 @cache
@@ -101,7 +106,7 @@ def sequences(setup: Setup) -> dict[str, Tensor]:
 def perplexity(task: CausalLM, rows: Tensor) -> float:
     """What the task logs, without its metric's waits for the GPU, which are long where many runs share one."""
     total = torch.zeros((), dtype=torch.float64, device=task.device)
-    for batch in rows.to(task.device).split(32):
+    for batch in rows.to(task.device).split(32 if task.device.type == "cuda" else 2):
         targets = F.pad(batch[:, 1:], (0, 1), value=-100)
         total += F.cross_entropy(task(batch).flatten(0, 1), targets.flatten(), reduction="sum")
     return (total / rows[:, 1:].numel()).exp().item()
@@ -162,16 +167,18 @@ def perform(setup: Setup, run: Run) -> Scores:
     seed_everything(run.seed, verbose=False)
     trainer.fit(task, DataLoader(shuffled, setup.batch_size))
 
-    task.to(trainer.strategy.root_device).eval()
-    splits = ("val",) if run.seed == SEARCH_SEED else ("val", "test")
-    scores = {"trained": {split: perplexity(task, rows[split]) for split in splits}}
-    batch = rows["train"][: setup.batch_size].to(task.device)
+    task.to(trainer.strategy.root_device).eval().zero_grad()
+    task.trainer = None  # or a copy of the task would take the optimizer along
+    scored = rows["val" if run.seed == SEARCH_SEED else "test"]
+    scored = scored[torch.randperm(len(scored), generator=order)[: setup.scored]]
+    scores = {"trained": perplexity(task, scored)}
+    batches = shuffled.to(task.device).split(setup.batch_size)
     for precision in run.rounded_to:
-        for name, overrides in (("rounded", ()), ("calibrated", LEARNED)):
-            qat.prepare(task, qat.get_config(precision, overrides=[*PLAIN, *overrides]), batch)
-            qat.calibrate(task, [batch])
-            scores[f"{name} {precision}"] = {split: perplexity(task, rows[split]) for split in splits}
-            qat.remove(task)
+        for name, overrides in (("rounded", ()), ("calibrated", run.overrides)):
+            config = qat.get_config(precision, overrides=[*PLAIN, *overrides])
+            count = config.schedule.calibration_batches if config.methods.compensate else 1
+            twin = qat.prepare(copy.deepcopy(task), config, batches[0])
+            scores[f"{name} {precision}"] = perplexity(qat.calibrate(twin, batches[:count]), scored)
     return scores
 
 
@@ -202,12 +209,12 @@ class Runner:
 
     def held_out(self, run: Run) -> float:
         """Infinite for a run that failed."""
-        return self.done[self.key(run)]["trained"]["val"] if self.key(run) in self.done else torch.inf
+        return self.done[self.key(run)]["trained"] if self.key(run) in self.done else torch.inf
 
     def tested(self, run: Run, measured: str = "trained") -> list[float]:
         """One value for each seed, or nothing if a seed's run failed."""
         keys = [self.key(replace(run, seed=seed)) for seed in SEEDS]
-        return [self.done[key][measured]["test"] for key in keys] if all(key in self.done for key in keys) else []
+        return [self.done[key][measured] for key in keys] if all(key in self.done for key in keys) else []
 
 
 def describe(run: Run) -> str:
@@ -242,7 +249,7 @@ def spread(values: Sequence[float], digits: int = 2) -> str:
 
 
 def compare(runner: Runner, control: Run, ours: Run, precisions: Sequence[str]) -> None:
-    control = replace(control, rounded_to=tuple(precisions))
+    control = replace(control, overrides=ours.overrides, rounded_to=tuple(precisions))
     rows = {
         name: (
             replace(ours, precision=name),
@@ -274,18 +281,25 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--sequence-length", type=int, default=256)
+    parser.add_argument("--scored", type=int, help="score each seed on so many random sequences, not on all")
+    parser.add_argument("--lr", type=float, help="skip the search, and take this rate and --overrides")
+    parser.add_argument("--overrides", nargs="+", default=[], help="of qat's runs, with --lr")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--workers", type=int, default=8, help="runs at once; each takes about 7 GB with distilgpt2")
     parser.add_argument("--results", type=Path, default=Path("outputs/language.jsonl"))
     arguments = vars(parser.parse_args())
     results, workers, precisions = map(arguments.pop, ("results", "workers", "precisions"))
+    lr, overrides = arguments.pop("lr"), tuple(arguments.pop("overrides"))
+    if overrides and lr is None:
+        parser.error("--overrides needs --lr")
     for text in (arguments["text"], arguments["test"]):
         if not Path(text).is_file():
             parser.error(f"there is no file {text}")
     results.parent.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         runner = Runner(Setup(**arguments), results, pool)
-        compare(runner, *search(runner), precisions)
+        runs = search(runner) if lr is None else (Run("float", lr), Run("qat", lr, overrides=overrides))
+        compare(runner, *runs, precisions)
 
 
 if __name__ == "__main__":

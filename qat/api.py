@@ -56,6 +56,9 @@ def calibrate(model: Model, batches: Iterable[Any], *, forward: Callable[[Any], 
     own = [module for module in root.modules() if isinstance(module, FakeQuantize)]
     runtime = runtime_of(root) if own else prepared_runtime(root)
     runs = runs_on(root, batches, forward, "qat.calibrate")
+    kept: list[Run] = []
+    if runtime is not None and runtime.config.methods.keeps_batches:
+        runs = iter(kept := list(runs))
     with ExitStack() as stack:
         for quantizer in own:
             stack.enter_context(quantizer.calibrating())
@@ -68,7 +71,7 @@ def calibrate(model: Model, batches: Iterable[Any], *, forward: Callable[[Any], 
             _note_untrained_norms(runtime)
             injection.calibrate(runtime, runs if runtime.calibrated else _starting(runtime, runs))
             for method in runtime.methods:
-                method.after_calibration(runtime)
+                method.after_calibration(runtime, kept)
     return model
 
 

@@ -16,6 +16,7 @@ class Methods:
     range_lr: float = 3e-3  # Adam's step for learned ranges (`Spec.learned`), in log space
     range_lr_decay: int = 0  # that step falls as 1 / sqrt(1 + steps / this); 0 keeps it constant
     equalize: bool = False  # cross-layer equalization, where weights are per tensor
+    compensate: bool = False  # calibration rounds the weights in place, so that their errors cancel
     reestimate_batchnorm: bool = False
     reestimate_batches: int = 32
     oscillation: Literal["none", "track", "freeze", "dampen"] = "none"
@@ -34,6 +35,11 @@ class Methods:
             self._require(key, 0 < getattr(self, key) <= 1, "above 0 and at most 1")
         for key in ("reestimate_batches", "distill_temperature"):
             self._require(key, 0 < getattr(self, key) < math.inf, "above 0")
+
+    @property
+    def keeps_batches(self) -> bool:
+        """Whether calibration goes over its batches more than once."""
+        return self.compensate
 
     def _require(self, key: str, holds: bool, valid: str) -> None:
         if not holds:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -28,8 +28,8 @@ class Method(RangeModule):
     def before_ranges(self, runtime: Runtime, run: Callable[[], Any]) -> None:
         """Called by `prepare` and by the first `calibrate`, while weights may still change. `run` runs one batch."""
 
-    def after_calibration(self, runtime: Runtime) -> None:
-        """Called once `calibrate` has set the ranges."""
+    def after_calibration(self, runtime: Runtime, runs: Sequence[Callable[[], Any]]) -> None:
+        """Called once `calibrate` has set the ranges. `runs` has its batches, if `Methods.keeps_batches`."""
 
     def after_call(self, call: Training, module: nn.Module, args: Args, kwargs: Kwargs, result: Any) -> Any:
         """The result of an outermost training call, which has left its mode by now."""

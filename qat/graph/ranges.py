@@ -37,6 +37,7 @@ class RangeTable(RangeModule):
         self.spec = spec
         self.holds_weights = plans[0].weight is not None
         self.is_fixed = spec.scale is not None
+        self.is_held = False  # its weights have been put on this very grid, which so must not move
         self.shapes = [() if plan.weight is None else plan.weight.scale_shape for plan in plans]
         self.sizes = [plan.size for plan in plans]
         size = sum(self.sizes)

@@ -212,7 +212,8 @@ class Runtime:
         observed = [
             table
             for table in self.tables
-            if (starting and table in self.unknown) or not (table.is_fixed or self.frozen or table.learner)
+            if (starting and table in self.unknown)
+            or not (table.is_fixed or table.is_held or self.frozen or table.learner)
         ]
         self.read_gains()
         if distributed.is_distributed() and any(weight.block is None for weight in self.folded):
@@ -224,9 +225,9 @@ class Runtime:
         )
         for table in self.tables:
             if not self.frozen:
-                table.learn(self.config.methods.range_lr, grad_scale)
+                table.learn(0.0 if table.is_held else self.config.methods.range_lr, grad_scale)
             if table in observed:
-                table.commit(only_unknown=self.frozen or table.learner is not None)
+                table.commit(only_unknown=self.frozen or table.is_held or table.learner is not None)
         if starting:
             self.read_known()
         self._stepped = True
@@ -236,7 +237,7 @@ class Runtime:
     @torch.no_grad()
     def restart_ranges(self) -> None:
         """Set the ranges from what the observers have just seen, and from the weights as they are."""
-        tables = [table for table in self.tables if not table.is_fixed]
+        tables = [table for table in self.tables if not (table.is_fixed or table.is_held)]
         self.read_weights(tables)
         distributed.reduce([item for table in tables for item in table.observer.pending()])
         for table in tables:

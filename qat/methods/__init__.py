@@ -7,6 +7,7 @@ from torch import nn
 from qat.graph.method import METHOD_FACTORIES, Method
 from qat.graph.runtime import Runtime, runtime_of
 from qat.methods.batchnorm import reestimate_batchnorm
+from qat.methods.compensation import Compensation
 from qat.methods.distillation import Distillation
 from qat.methods.equalization import Equalization
 from qat.methods.following import WeightFollowing
@@ -39,6 +40,8 @@ def _chosen_methods(runtime: Runtime) -> dict[str, Method]:
         # Calibration can extend the plan long after the teacher's weights were the model's.
         earlier = [method for method in getattr(runtime, "methods", ()) if isinstance(method, Distillation)]
         methods["distillation"] = earlier[0] if earlier else Distillation(runtime)
+    if switches.compensate:
+        methods["compensation"] = Compensation(runtime)
     if switches.quantized_share < 1:
         methods["noise"] = QuantizationNoise(switches.quantized_share)
     if any(table.holds_weights and table.learner is not None for table in runtime.tables):

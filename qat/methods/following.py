@@ -5,10 +5,13 @@ Gradients move a scale by a fraction of a percent per step. Weight decay, a warm
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from qat import torch_private
+from qat.graph.injection import Run
 from qat.graph.method import Method
 from qat.graph.runtime import Runtime
 from qat.graph.weights import WeightQuantizer
@@ -47,7 +50,7 @@ class WeightFollowing(Method):
         return torch.stack(torch_private.norms(tensors, 2, dtype=_wide(tensors))).float()
 
     @torch.no_grad()
-    def after_calibration(self, runtime: Runtime) -> None:
+    def after_calibration(self, runtime: Runtime, runs: Sequence[Run]) -> None:
         self.norms.copy_(self._measure(runtime))
 
     def after_step(self, runtime: Runtime) -> None:
@@ -57,7 +60,7 @@ class WeightFollowing(Method):
         # A range that was taken from zeros clips every later value, and a clipped weight gets no gradient.
         first_width = torch.where(before == 0, now / self.roots * _DEVIATIONS, 0.0)
         for number, table in enumerate(runtime.tables):
-            if table.holds_weights and table.learner is not None and not runtime.frozen:
+            if table.holds_weights and table.learner is not None and not (runtime.frozen or table.is_held):
                 spec, owners = table.spec, self.get_buffer(f"owners_{number}")
                 first_scale = first_width.take(owners) / (spec.qmax - spec.qmin)
                 table.scale.mul_(growth.take(owners)).clamp_(min=first_scale).clamp_(min=spec.scale_floor)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from qat.backends.grid import split_blocks
 from qat.errors import QatWarning
+from qat.graph.injection import Run
 from qat.graph.method import Method
 from qat.graph.runtime import Runtime
 from qat.graph.weights import WeightQuantizer, unscale
@@ -50,7 +52,7 @@ class Oscillation(Method):
         self.register_buffer("anchor", torch.zeros(size * is_anchored, dtype=torch.float32, device=runtime.device))
         self._warned = False
 
-    def after_calibration(self, runtime: Runtime) -> None:
+    def after_calibration(self, runtime: Runtime, runs: Sequence[Run]) -> None:
         self.level.fill_(math.nan)  # the levels of another grid say nothing about this one
         for state in (self.direction, self.rate, self.held):
             state.zero_()

@@ -220,6 +220,7 @@ def sharded_against_replicated(folder):
 def refusals(folder):
     attempts = {
         "tensor parallel": lambda: fit(Deep(), callback(), strategy=ModelParallelStrategy(1, 2), devices=2),
+        "compensation": lambda: fit(Deep(shard=True), callback("a8w4", "methods.compensate=true"), **fsdp()),
         "precision": lambda: fit(Deep(shard=True), callback("a8w4"), ckpt_path=folder / "fsdp/step=9.ckpt", **fsdp()),
         "model": lambda: fit(Deep(2, shard=True), callback(), ckpt_path=folder / "fsdp folder/step=9.ckpt", **fsdp()),
     }

@@ -143,6 +143,7 @@ def test_what_fsdp_cannot_do_is_refused_by_name(launch):
     for found in launch["refusals"]:
         assert "ModelParallelStrategy with tensor parallelism" in found["tensor parallel"]
         assert "requantize=True" in found["precision"]
+        assert "methods.compensate=false" in found["compensation"]
         assert "another model" in found["model"]
 
 

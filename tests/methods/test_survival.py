@@ -14,6 +14,8 @@ import qat
 from qat.methods import reestimate_batchnorm, statistics
 from tests.methods.nets import LEARNED, Residual, calibrated, config, images, mlp, scales, train
 
+AT_CALIBRATION = ("methods.compensate=true",)
+
 
 def everything(*more, oscillation="freeze", per_channel=False):
     switches = "equalize=true reestimate_batchnorm=true distill=1 quantized_share=0.7 oscillation_threshold=0.005"
@@ -68,15 +70,22 @@ def _rank(rank, folder):
     model = calibrated(Residual(), everything(), batches[:2])
     train(nn.parallel.DistributedDataParallel(model), batches)
     reestimate_batchnorm(model, batches)
-    torch.save((model.state_dict(), model.eval()(images()[0])), folder / str(rank))
+    torch.manual_seed(0)
+    compensated = calibrated(Residual(), config("methods.compensate=true"), batches).state_dict()
+    torch.save((model.state_dict(), model.eval()(images()[0]), compensated), folder / str(rank))
     dist.destroy_process_group()
 
 
 def test_two_ranks_end_with_the_same_model(tmp_path):
     torch.multiprocessing.start_processes(_rank, (tmp_path,), nprocs=2, start_method="spawn")
-    (first, output), (second, other) = (torch.load(tmp_path / rank) for rank in "01")
+    (first, output, compensated), (second, other, twin) = (torch.load(tmp_path / rank) for rank in "01")
     assert_same_state(first, second)
     assert torch.equal(output, other)
+
+    torch.manual_seed(0)
+    both = [x * (1 + rank) for rank in (0, 1) for x in images(6, seed=rank)]
+    assert_same_state(compensated, twin)
+    assert_same_state(compensated, calibrated(Residual(), config("methods.compensate=true"), both).state_dict())
 
 
 def test_the_compiled_model_gets_the_same_gradients():
@@ -89,10 +98,11 @@ def test_the_compiled_model_gets_the_same_gradients():
     torch.testing.assert_close(*results)
 
 
-def test_the_exported_file_computes_what_eval_does(tmp_path):
+@pytest.mark.parametrize("more", [(), AT_CALIBRATION])
+def test_the_exported_file_computes_what_eval_does(tmp_path, more):
     import onnxruntime
 
-    model = train(calibrated(Residual(), everything(), images()), images(8))
+    model = train(calibrated(Residual(), everything(*more), images()), images(8))
     reestimate_batchnorm(model, images())
     x = images(1, seed=3)[0]
     qat.export(model.eval(), tmp_path / "model.onnx", example_inputs=(x,))

@@ -1,0 +1,234 @@
+"""Rounding whose errors cancel in a layer's outputs (GPTQ: Frantar et al., 2023).
+
+A layer's inputs are correlated, so the weights that are rounded later can make up for those rounded earlier.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat import torch_private
+from qat.backends import torch_builtins
+from qat.config import Spec
+from qat.errors import QatError, QatWarning
+from qat.graph import distributed, ops
+from qat.graph.dataflow import PARAMETER
+from qat.graph.executor import Executor
+from qat.graph.injection import Run, executing
+from qat.graph.method import Method
+from qat.graph.recording import untouched
+from qat.graph.runtime import Runtime
+from qat.graph.scopes import Scope, module_path
+from qat.graph.sites import Site
+from qat.graph.weights import WeightQuantizer, unscale
+
+logger = logging.getLogger("qat")
+
+_DAMPING = 0.05  # of the inputs' mean power: keeps a few batches from being taken for all there is
+_GRAM_ELEMENTS = 2**28  # held at once; a larger model takes several passes over the batches
+_COLUMNS = 128  # whose debts are found in one matrix product
+
+
+class Compensation(Method):
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
+        self.tables = runtime.tables
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([table.is_held for table in self.tables], dtype=torch.bool)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        for table, is_held in zip(self.tables, state.tolist(), strict=True):
+            table.is_held = is_held
+
+    @torch.no_grad()
+    def after_calibration(self, runtime: Runtime, runs: Sequence[Run]) -> None:
+        if any(table.is_held for table in self.tables):
+            return
+        if any(map(torch_private.is_sharded, runtime.model.parameters())):
+            raise QatError("Compensation rewrites whole weights, which FSDP lacks. Set methods.compensate=false.")
+        done = set()
+        for part in _parts(_candidates(runtime)):
+            for quantizer, weight, gram in _watch(runtime, part, runs):
+                with torch.autocast(weight.device.type, enabled=False):
+                    weight.copy_(_rounded(quantizer, weight, gram))
+                distributed.take_from_first_rank([weight])
+                done.add(quantizer)
+        for table in self.tables:
+            table.is_held = any(quantizer.table is table for quantizer in done)
+        logger.info("Compensation rounded %d of %d weights.", len(done), len(runtime.weights))
+
+        # An embedding reads one row at a time, so its nearest codes are its best.
+        applied = {q: None for site in runtime.sites.all if site.plan.kind != "embedding" for _, q in site.weights}
+        if left := [quantizer.name for quantizer in applied if quantizer not in done]:
+            message = (
+                f"methods.compensate leaves out {len(left)} weights, such as {left[0]}. It takes only parameters that "
+                "linear layers and convolutions alone read, and that have a stored range."
+            )
+            warnings.warn(message, QatWarning, stacklevel=2)
+
+
+def _is_supported(site: Site, runtime: Runtime) -> bool:
+    if len(site.weights) != 1:
+        return False
+    (slot, quantizer), operands = site.weights[0], runtime.flow.nodes[site.plan.node].operands
+    layout = quantizer.weight_plan.layout
+    if site.plan.kind == "conv" or (site.plan.kind == "linear" and operands[slot].role == "weight"):
+        return len(layout.shape) >= 2
+    is_product = site.plan.kind in ("linear", "matmul") and slot == len(operands) - 1
+    return is_product and len(layout.shape) == 2 and layout.output_axes == (1,)
+
+
+def _candidates(runtime: Runtime) -> dict[WeightQuantizer, Tensor]:
+    """The weights that can be rewritten with no effect on any other op, and the parameter that each lies in."""
+    sites = {site.plan.node: site for site in runtime.sites.all}
+    users, found = runtime.flow.users(), {}
+    for name, parameter in runtime.model.named_parameters():
+        source = PARAMETER + module_path(name)
+        readers = [sites[key] for key in users.get(source, ()) if runtime.flow.nodes[key].in_eval]
+        if all(_is_supported(site, runtime) for site in readers):
+            quantizers = dict.fromkeys(
+                quantizer
+                for site in readers
+                for slot, quantizer in site.weights
+                if runtime.flow.nodes[site.plan.node].operands[slot].sources == (source,)
+            )
+            # Attention's projections are slices of one parameter. A matrix that serves transposed too has two grids.
+            if sum(math.prod(quantizer.shape) for quantizer in quantizers) <= parameter.numel():
+                found.update({q: parameter for q in quantizers if q.table is not None and q.ready})
+    return {quantizer: found[quantizer] for quantizer in runtime.weights if quantizer in found}
+
+
+def _parts(candidates: dict[WeightQuantizer, Tensor]) -> Iterator[dict[WeightQuantizer, Tensor]]:
+    part: dict[WeightQuantizer, Tensor] = {}
+    size = 0
+    for quantizer, parameter in candidates.items():
+        needed = (math.prod(quantizer.shape) // quantizer.channel_count) ** 2
+        if part and size + needed > _GRAM_ELEMENTS:
+            yield part
+            part, size = {}, 0
+        part[quantizer] = parameter
+        size += needed
+    if part:
+        yield part
+
+
+class _Inputs(Executor):
+    """Runs in float, and sums x·xᵀ over the input vectors of some layers."""
+
+    def __init__(
+        self,
+        parameters: dict[WeightQuantizer, Tensor],
+        grams: dict[WeightQuantizer, Any],
+        places: dict[WeightQuantizer, Any],
+        runtime: Runtime,
+        scope: Scope,
+    ) -> None:
+        super().__init__(runtime, scope)
+        self.parameters, self.grams, self.places = parameters, grams, places
+
+    def run_site(
+        self,
+        site: Site,
+        op: ops.Op,
+        function: Callable[..., Any],
+        operands: list[Tensor],
+        args: ops.Args,
+        kwargs: ops.Kwargs,
+    ) -> Any:
+        for slot, quantizer in site.weights:
+            weight, x = operands[slot], operands[slot - 1]
+            is_stored = torch_private.view_base(weight) is self.parameters.get(quantizer)
+            if is_stored and weight.shape == quantizer.shape and function is not torch.einsum and x.numel():
+                with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+                    x = x.float().nan_to_num(0, 0, 0)
+                    rows = _patches(x, weight, function, args, kwargs) if op.kind == "conv" else _rows(x)
+                    self.grams[quantizer] += rows.mT @ rows
+                self.places[quantizer] = weight.stride(), weight.storage_offset(), len(rows)
+        return function(*args, **kwargs)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(1, -1, x.shape[-1])
+
+
+def _patches(x: Tensor, weight: Tensor, conv: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Tensor:
+    """[group, position, input]: the convolution itself cuts them out, with kernels that each copy one value."""
+    x = x if x.ndim == weight.ndim else x[None]
+    channels, kernel = x.shape[1], weight.shape[2:]
+    names = ("stride", "padding", "dilation")
+    geometry = dict(zip(names, args[3:], strict=False)) | {name: kwargs[name] for name in names if name in kwargs}
+    copying = torch.eye(kernel.numel(), dtype=x.dtype, device=x.device).repeat(channels, 1).view(-1, 1, *kernel)
+    patches = conv(x, copying, None, **geometry, groups=channels)
+    return patches.transpose(0, 1).reshape(channels // weight.shape[1], weight[0].numel(), -1).mT
+
+
+def _watch(
+    runtime: Runtime, parameters: dict[WeightQuantizer, Tensor], runs: Sequence[Run]
+) -> Iterator[tuple[WeightQuantizer, Tensor, Tensor]]:
+    """Each weight that some rank has used, as a view of its parameter, and the Gram matrices of its inputs."""
+    grams: dict[WeightQuantizer, Any] = defaultdict(int)
+    places: dict[WeightQuantizer, Any] = {}
+    for run in runs:
+        inputs = partial(_Inputs, parameters, grams, places, runtime)
+        with untouched(runtime.model, training=False), executing(runtime, inputs):
+            run()
+    by_rank = distributed.from_all_ranks([places.get(quantizer) for quantizer in parameters])
+    for (quantizer, parameter), *found in zip(parameters.items(), *by_rank, strict=True):
+        if any(found):
+            strides, offset, groups = next(filter(None, found))
+            width = math.prod(quantizer.shape) // quantizer.channel_count
+            gram = torch.zeros(groups, width, width, dtype=torch.float32, device=parameter.device)
+            distributed.reduce([(gram.add_(grams.pop(quantizer, 0)), "sum")])
+            yield quantizer, parameter.as_strided(quantizer.shape, strides, offset), gram
+
+
+def _rounded(quantizer: WeightQuantizer, weight: Tensor, gram: Tensor) -> Tensor:
+    axis = quantizer.weight_plan.layout.output_axes[0]
+
+    def by_input(tensor: Tensor) -> Tensor:
+        """[group, input, output], from the weight's shape or from one value for each block of it."""
+        for index, size in enumerate(quantizer.block or ()):
+            tensor = tensor.repeat_interleave(size, index) if tensor.shape[index] < weight.shape[index] else tensor
+        return tensor.expand(weight.shape).movedim(axis, 0).reshape(len(gram), -1, gram.shape[1]).mT
+
+    target = quantizer.scaled(weight.float())
+    rounded = _round_in_turn(*map(by_input, (target, *quantizer.parameters())), gram, quantizer.spec)
+    rounded = rounded.mT.reshape(weight.movedim(axis, 0).shape).movedim(0, axis)
+    return rounded if quantizer.multiplier is None else unscale(rounded, quantizer.multiplier, weight.float())
+
+
+def _round_in_turn(weight: Tensor, scale: Tensor, offset: Tensor, gram: Tensor, spec: Spec) -> Tensor:
+    """Round one input's weights after the other's, the strongest input first.
+
+    With gram = U·D·Uᵀ and U unit upper triangular, the squared error of the outputs is Σⱼ Dⱼ (eⱼ + Σᵢ₍ᵢ<ⱼ₎ Uᵢⱼ eᵢ)² for
+    the weights' errors e. So each term is least where weight j is rounded together with the debt of those before it.
+    """
+    power = gram.diagonal(dim1=1, dim2=2)
+    gram = (gram / power.mean(1)[:, None, None]).nan_to_num(0, 0, 0)  # without any input, each takes its nearest code
+    gram.diagonal(dim1=1, dim2=2).add_(_DAMPING)
+    order = power.argsort(dim=1, descending=True, stable=True)[:, :, None]
+    weight, scale, offset = (tensor.take_along_dim(order, 1) for tensor in (weight, scale, offset))
+    backwards = order.flip(1)
+    factor = torch.linalg.cholesky(gram.take_along_dim(backwards, 1).take_along_dim(backwards.mT, 2)).flip(1, 2)
+    shares = (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).mT  # of each earlier error in a weight's debt
+
+    rounded, errors = torch.empty_like(weight), torch.zeros_like(weight)
+    for start in range(0, weight.shape[1], _COLUMNS):
+        block = slice(start, start + _COLUMNS)
+        owing = weight[:, block] + shares[:, block, :start] @ errors[:, :start]
+        for j, wanted in enumerate(owing.unbind(1), start):
+            wanted = wanted + (shares[:, j, None, start:j] @ errors[:, start:j])[:, 0]
+            grid = scale[:, j], offset[:, j], spec.qmin, spec.qmax, None, spec.zero_point_shift
+            rounded[:, j] = torch_builtins.quantize_dequantize(wanted, *grid)
+            errors[:, j] = weight[:, j] - rounded[:, j]
+    return rounded.take_along_dim(order.argsort(1), 1)
