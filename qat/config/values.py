@@ -25,7 +25,10 @@ _POINT = re.compile(r"(?P<number>.+?)\s*(?:(?P<unit>step|epoch|fraction|%)s?)?")
 
 def normalize(name: object) -> str:
     """The one spelling of a key or a choice: `Per-Channel` is `per_channel`."""
-    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", str(name)).strip().lower())
+    text = str(name)
+    if text.isascii() and text.isidentifier():  # nearly all are, and reading a config spells thousands
+        return text.lower()
+    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", text).strip().lower())
 
 
 def join(prefix: str, key: str) -> str:

@@ -6,9 +6,9 @@ Each key is also a path of attributes from the model, because `torch.distributed
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -82,14 +82,19 @@ def stored_config(state: Mapping[str, Tensor], prefix: str = "") -> QuantConfig:
     return QuantConfig.from_dict(_document(state[prefix + PLAN_KEY]).get("config", {}))
 
 
-def _decode(stored: Tensor) -> tuple[QuantConfig, Dataflow, Plan]:
+@cache
+def _reader(kind: Any) -> Callable[[Any], Any]:
     from pydantic import TypeAdapter
 
+    return TypeAdapter(kind).validate_python
+
+
+def _decode(stored: Tensor) -> tuple[QuantConfig, Dataflow, Plan]:
     document = _document(stored)
     try:
         flow = Dataflow()
-        flow.add(TypeAdapter(list[Node]).validate_python(document["dataflow"]))
-        return QuantConfig.from_dict(document["config"]), flow, TypeAdapter(Plan).validate_python(document["plan"])
+        flow.add(_reader(list[Node])(document["dataflow"]))
+        return QuantConfig.from_dict(document["config"]), flow, _reader(Plan)(document["plan"])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise QatError(f"The stored plan is damaged: {str(error)[:500]}") from error
 
