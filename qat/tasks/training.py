@@ -17,6 +17,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 import qat
+from qat.config import Point, QuantConfig
 from qat.tasks import cache, console
 from qat.tasks.checkpoints import PhaseCheckpoint, Start, is_finished_phase, load_float_weights
 from qat.tasks.job import PHASES, Job, datamodule, learning_rate_name
@@ -115,7 +116,7 @@ class Training:
         if phase == "qat" and not learning_rate_name(module):
             log.info(f"{type(module).__name__} has no `lr` attribute to lower, so QAT uses its float learning rate.")
 
-        config = {"float": "float", "calibrated": replace(job.precision, mode="calibrate"), "qat": job.precision}[phase]
+        config = {"float": "float", "calibrated": _calibration_only(job.precision), "qat": job.precision}[phase]
         capture = phase == "qat" and job.settings["capture"]
         checkpoints = PhaseCheckpoint(job, phase, self.lineage)
         callbacks: list[Callback] = [qat.QuantizationAwareTraining(config, capture=capture), checkpoints]
@@ -134,6 +135,11 @@ class Training:
         job.seed()
         trainer.fit(module, datamodule=datamodule(data), ckpt_path=resumed, weights_only=True)
         checkpoints.finish(trainer)
+
+
+def _calibration_only(config: QuantConfig) -> QuantConfig:
+    """Without the warm-up, which would train the float model on, or outlast this phase's one epoch."""
+    return replace(config, mode="calibrate", schedule=replace(config.schedule, start=Point(0, "step")))
 
 
 def _offer_sharding(trainer: Trainer, module: Any) -> None:
