@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from qat import methods  # noqa: F401  (importing it lets configs switch the methods on)
 from qat.config import get_config
+from qat.errors import QatError
 from qat.fake_quantize import FakeQuantize
 from qat.graph import injection
 from qat.graph.injection import Run
@@ -20,6 +20,7 @@ from qat.graph.inputs import call_with, prepared_runtime, runs_on
 from qat.graph.method import before_ranges
 from qat.graph.recording import untouched
 from qat.graph.runtime import Runtime, runtime_of, unwrapped
+from qat.methods.mixed_precision import spend_budget
 
 logger = logging.getLogger("qat")
 
@@ -70,6 +71,8 @@ def calibrate(model: Model, batches: Iterable[Any], *, forward: Callable[[Any], 
         else:
             _note_untrained_norms(runtime)
             injection.calibrate(runtime, runs if runtime.calibrated else _starting(runtime, runs))
+            if runtime.config.methods.average_bits is not None:
+                spend_budget(runtime, kept)
             for method in runtime.methods:
                 method.after_calibration(runtime, kept)
     return model
@@ -116,6 +119,8 @@ def step(model: nn.Module, *, grad_scale: Tensor | float | None = None) -> None:
     """
     runtime = runtime_of(model)
     own = runtime.fake_quantizers if runtime else [m for m in model.modules() if isinstance(m, FakeQuantize)]
+    if runtime is not None and runtime.enabled and runtime.config.methods.average_bits is not None:
+        raise QatError("methods.average_bits chooses the widths in qat.calibrate. Call that before training.")
     if runtime is not None or not own:
         prepared_runtime(model).step(grad_scale)
     for quantizer in own:

@@ -24,6 +24,7 @@ from qat.lightning.norms import Norms
 from qat.lightning.resume import Bookmark
 from qat.lightning.statistics import range_statistics
 from qat.lightning.storage import Storage, bring_quantizers_back_from_spawn
+from qat.methods.mixed_precision import with_widths_of
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +118,9 @@ class QuantizationAwareTraining(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # A checkpoint of another precision or mode starts a new run, with its own seed and the whole schedule.
-        resumes = state_dict["run"] == self._run_key()
+        # Key by key, so that a key which a later release adds does not make it another run.
+        (mode, grids), (own_mode, own_grids) = map(json.loads, (state_dict["run"], self._run_key()))
+        resumes = mode == own_mode and not any(_differences(grids, own_grids))
         self._bookmark.load(state_dict.get("bookmarks", []) if resumes else [])
         self._clock = Clock(**state_dict["clock"]) if resumes and state_dict["clock"] else None
         self._started = resumes and state_dict["started"]
@@ -129,7 +132,11 @@ class QuantizationAwareTraining(Callback):
 
     def _keeps(self, found: QuantConfig, where: str = "checkpoint") -> bool:
         """Whether quantizers made with another config serve this run."""
-        differences = list(_differences(_grids(found), _grids(self.config)))
+        wanted = with_widths_of(self.config, found)
+        differences = [
+            *_differences(found.methods.average_bits, wanted.methods.average_bits, "methods.average_bits"),
+            *_differences(_grids(found), _grids(wanted)),
+        ]
         if differences and not self.requantize:
             raise QatError(
                 f"The {where} is quantized as {found.name}, but this run is {self.config.name} "
@@ -156,7 +163,7 @@ class QuantizationAwareTraining(Callback):
         companions.keep_averages_float(trainer)
         runtime = self._own_runtime(pl_module)
         if runtime is not None:
-            state.reconfigure(runtime, self.config)
+            state.reconfigure(runtime, with_widths_of(self.config, runtime.config))
         self._started &= runtime is not None
         if not pl_module.automatic_optimization:
             # `global_step` misses the steps of `self.optimizers(use_pl_optimizer=False)`.

@@ -1,4 +1,4 @@
-"""Reading YAML, the shipped files and users' alike, within limits that are checked before anything is built."""
+"""YAML files, the shipped ones and users' alike. Limits on reading are checked before anything is built."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import yaml
 
 from qat.errors import ConfigError
+from qat.files import atomic_path
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
@@ -82,6 +83,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise ConfigError(f"{path} must hold one mapping of keys, such as 'base: a8w8'.")
     return plain(documents[0], str(path))
+
+
+def write_yaml(path: str | os.PathLike[str], document: dict[str, Any]) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_text(yaml.safe_dump(document, sort_keys=False), encoding="utf-8")
 
 
 def plain(value: object, origin: str) -> Any:

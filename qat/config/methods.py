@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from qat.config.specs import MAX_BITS, MIN_BITS
 from qat.errors import ConfigError
 
 
@@ -27,6 +28,8 @@ class Methods:
     distill_loss: Literal["kl", "mse"] = "kl"
     distill_temperature: float = 1.0
     quantized_share: float = 1.0  # quantization noise: the share of the weights that a training step quantizes
+    average_bits: float | None = None  # mixed precision: calibration chooses the weights' widths within this budget
+    bit_choices: tuple[int, ...] = (2, 3, 4, 8)
 
     def __post_init__(self) -> None:
         for key in ("range_lr", "range_lr_decay", "distill"):
@@ -35,11 +38,15 @@ class Methods:
             self._require(key, 0 < getattr(self, key) <= 1, "above 0 and at most 1")
         for key in ("reestimate_batches", "distill_temperature"):
             self._require(key, 0 < getattr(self, key) < math.inf, "above 0")
+        is_width = [MIN_BITS <= bits <= MAX_BITS for bits in self.bit_choices]
+        self._require("bit_choices", any(is_width) and all(is_width), f"a list of widths from {MIN_BITS} to {MAX_BITS}")
+        fits = self.average_bits is None or self.average_bits >= min(self.bit_choices)
+        self._require("average_bits", fits, f"at least {min(self.bit_choices)}, the least of methods.bit_choices")
 
     @property
     def keeps_batches(self) -> bool:
         """Whether calibration goes over its batches more than once."""
-        return self.compensate
+        return self.compensate or self.average_bits is not None
 
     def _require(self, key: str, holds: bool, valid: str) -> None:
         if not holds:

@@ -115,6 +115,13 @@ class QuantConfig:
     def _draft(self) -> Draft:
         return Draft(OpSpecs(self.input_activation, self.output_activation, self.weight, self.bias))
 
+    def _fitted(self, rule: Rule, key: str) -> Draft:
+        draft = self._draft()
+        draft.apply(rule)
+        draft.finish(key)
+        self.target.fit(draft, key)
+        return draft
+
     def _check(self) -> None:
         draft, target = self._draft(), self.target
         for part in draft.quantized:
@@ -125,11 +132,10 @@ class QuantConfig:
         if target.attention not in (None, self.attention):
             raise target.refusal(f"attention={self.attention}", [target.attention])
         quantized = set(draft.quantized)
+        for bits in () if self.methods.average_bits is None else self.methods.bit_choices:
+            self._fitted(read_parts({"weight": {"bits": bits}}, ""), "methods.bit_choices")
         for i, rule in enumerate(self.rules):
-            draft = self._draft()
-            draft.apply(rule)
-            draft.finish(f"rules[{i}]")
-            target.fit(draft, f"rules[{i}]")
+            draft = self._fitted(rule, f"rules[{i}]")
             quantized |= draft.quantized
             missing = [kind for kind in rule.op if not target.quantizes(kind)]
             if missing and any(changes is not None for _, changes in rule.parts):

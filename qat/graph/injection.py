@@ -121,7 +121,7 @@ def inject(model: nn.Module, config: QuantConfig, run: Run) -> Runtime:
     return runtime
 
 
-def _extend(runtime: Runtime, flow: Dataflow) -> None:
+def replan(runtime: Runtime, flow: Dataflow) -> None:
     """Plan again, and keep what is known of the quantizers that stay."""
     old = {quantizer.plan: quantizer for quantizer in runtime.quantizers}
     runtime.adopt(flow, _plan(runtime, flow))
@@ -153,7 +153,7 @@ def calibrate(runtime: Runtime, runs: Iterable[Run]) -> None:
                     tensor.copy_(before)
                 flow = Dataflow(dict(runtime.flow.nodes))
                 flow.add(_record(runtime, run))
-                _extend(runtime, flow)
+                replan(runtime, flow)
                 extended = True
                 _observe(runtime, run, searched)
         counts, flags = zip(*distributed.from_all_ranks((count, extended)), strict=True)
@@ -163,7 +163,7 @@ def calibrate(runtime: Runtime, runs: Iterable[Run]) -> None:
             flow = Dataflow()
             for nodes in distributed.from_all_ranks(list(runtime.flow.nodes.values())):
                 flow.add(nodes)
-            _extend(runtime, flow)
+            replan(runtime, flow)
     except BaseException:
         _clear_pending(runtime)
         raise

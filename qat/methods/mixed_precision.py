@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import logging
 import math
 import os
 from collections import defaultdict
@@ -13,22 +14,26 @@ from typing import Any
 
 import numpy as np
 import torch
-import yaml
 from torch import Tensor, nn
 
 from qat import observers
 from qat.config import QuantConfig, Spec, get_config
+from qat.config.files import write_yaml
 from qat.errors import ConfigError, QatError
-from qat.files import atomic_path
-from qat.graph import injection
+from qat.graph import distributed, injection
 from qat.graph.dataflow import reachable
 from qat.graph.executor import apply_grid
+from qat.graph.injection import Run
 from qat.graph.inputs import runs_on
 from qat.graph.method import before_ranges
 from qat.graph.ranges import Parameters, Quantizer
 from qat.graph.runtime import Runtime, unwrapped
 from qat.graph.weights import WeightQuantizer, unscale
 from qat.methods.probing import outputs_of, relative_error
+
+logger = logging.getLogger("qat")
+
+_SEARCH_BATCHES = 4  # of calibration's; each runs once for every layer and width
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,7 @@ class BitWidths:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the config as a precision YAML."""
-        with atomic_path(path) as temporary:
-            temporary.write_text(yaml.safe_dump(self.config.to_dict(), sort_keys=False), encoding="utf-8")
+        write_yaml(path, self.config.to_dict())
 
     def __str__(self) -> str:
         width = max(map(len, [*self.bits, "layer"]))
@@ -91,7 +95,7 @@ def search_bits(
         raise ConfigError("Give the budget as either average_bits or max_bytes.")
     if not bits:
         raise ConfigError("bits is empty. Give the widths to choose from, such as (4, 8).")
-    root, config, widths = unwrapped(model), get_config(config), sorted(set(bits))
+    root, config = unwrapped(model), get_config(config)
     runs = list(runs_on(root, batches, forward, "search_bits"))
     if not runs:
         raise QatError("search_bits got no batches. Was the iterator already used up?")
@@ -100,24 +104,58 @@ def search_bits(
     equalized = [(p, p.detach().to("cpu", copy=True)) for p in root.parameters()] if config.methods.equalize else []
     runtime = injection.inject(root, replace(config, methods=replace(config.methods, distill=0.0)), runs[0])
     try:
-        layers = _layers(runtime)
-        sizes = {name: sum(math.prod(w.shape) for w in layer.weights) for name, layer in layers.items()}
-        total = sum(sizes.values())
-        budget = 8 * max_bytes if max_bytes is not None else (average_bits or 0) * total
-        if not budget >= widths[0] * total:
-            raise ConfigError(
-                f"The budget is too small: at {widths[0]} bits, the {total:,} weights take "
-                f"{math.ceil(widths[0] * total / 8):,} bytes. Raise it, or allow fewer bits."
-            )
         before_ranges(runtime, runs[0])
-        sensitivity = _measure(runtime, layers, widths, runs)
-        chosen = _choose(sensitivity, sizes, widths, budget)
-        return BitWidths(_with_bits(config, runtime, layers, chosen), chosen, sizes, sensitivity)
+        return _search(runtime, config, runs, bits, average_bits, max_bytes)
     finally:
         runtime.detach()
         with torch.no_grad():
             for parameter, value in equalized:
                 parameter.copy_(value)
+
+
+def spend_budget(runtime: Runtime, runs: Sequence[Run]) -> None:
+    """Give a calibrated model the widths that `methods.average_bits` allows, and calibrate it again."""
+    config, switches = runtime.config, runtime.config.methods
+    found = _search(runtime, config, runs[:_SEARCH_BATCHES], switches.bit_choices, switches.average_bits)
+    logger.info("Bit widths:\n%s", found)
+    runtime.config = replace(found.config, name=_spent_name(config))
+    injection.replan(runtime, runtime.flow)
+    injection.calibrate(runtime, runs)
+
+
+def with_widths_of(config: QuantConfig, found: QuantConfig) -> QuantConfig:
+    """`config` with its budget spent as in `found`, if that is what `spend_budget` made of such a config."""
+    if config.methods.average_bits is None or found.name != _spent_name(config):
+        return config
+    rules = (*config.rules, *found.rules[len(config.rules) :])
+    return replace(config, name=found.name, rules=rules, methods=replace(config.methods, average_bits=None))
+
+
+def _spent_name(config: QuantConfig) -> str:
+    choices = ",".join(map(str, sorted(set(config.methods.bit_choices))))
+    return f"{config.name}-mixed ({config.methods.average_bits:g} bits from {choices})"
+
+
+def _search(
+    runtime: Runtime,
+    config: QuantConfig,
+    runs: Sequence[Run],
+    bits: Sequence[int],
+    average_bits: float | None,
+    max_bytes: int | None = None,
+) -> BitWidths:
+    layers, widths = _layers(runtime), sorted(set(bits))
+    sizes = {name: sum(math.prod(w.shape) for w in layer.weights) for name, layer in layers.items()}
+    total = sum(sizes.values())
+    budget = 8 * max_bytes if max_bytes is not None else (average_bits or 0) * total
+    if not budget >= widths[0] * total:
+        raise ConfigError(
+            f"The budget is too small: at {widths[0]} bits, the {total:,} weights take "
+            f"{math.ceil(widths[0] * total / 8):,} bytes. Raise it, or allow fewer bits."
+        )
+    sensitivity = _measure(runtime, layers, widths, runs)
+    chosen = _choose(sensitivity, sizes, widths, budget)
+    return BitWidths(_with_bits(config, runtime, layers, chosen), chosen, sizes, sensitivity)
 
 
 def _layers(runtime: Runtime) -> dict[str, _Layer]:
@@ -158,11 +196,12 @@ def _with_bits(config: QuantConfig, runtime: Runtime, layers: dict[str, _Layer],
         for path, (kinds, weight) in sorted(wanted.items(), key=lambda item: item[0].count(".") + bool(item[0]))
     ]
     document = config.to_dict()
+    document["methods"]["average_bits"] = None
     return QuantConfig.from_dict({**document, "name": f"{config.name}-mixed", "rules": [*document["rules"], *rules]})
 
 
 def _measure(
-    runtime: Runtime, layers: dict[str, _Layer], widths: list[int], runs: list[Callable[[], Any]]
+    runtime: Runtime, layers: dict[str, _Layer], widths: list[int], runs: Sequence[Run]
 ) -> dict[str, dict[int, float]]:
     # Made first, so that a width which the target refuses is said before the work.
     configs = {width: _with_bits(runtime.config, runtime, layers, dict.fromkeys(layers, width)) for width in widths}
@@ -174,8 +213,9 @@ def _measure(
             assert spec is not None
             changes = {weight: _Rounding(weight, spec) for weight in layer.weights}
             for run, reference in zip(runs, expected, strict=True):
-                errors[name][width] += relative_error(outputs_of(runtime, run, changes), reference) / len(runs)
-    return errors
+                errors[name][width] += relative_error(outputs_of(runtime, run, changes), reference)
+    by_rank, counts = zip(*distributed.from_all_ranks((errors, len(runs))), strict=True)
+    return {name: {w: sum(own[name][w] for own in by_rank) / sum(counts) for w in widths} for name in layers}
 
 
 class _Rounding:

@@ -17,6 +17,7 @@ from omegaconf import OmegaConf
 
 import qat
 from qat.backends import backend_name
+from qat.config.files import write_yaml
 from qat.errors import ConfigError, QatError, QatWarning
 from qat.files import atomic_path
 from qat.graph import runtime_of
@@ -35,6 +36,7 @@ from qat.tasks.training import Training
 log = logging.getLogger(__name__)
 
 _REPORT = "report.html"
+_WIDTHS = "precision.yaml"
 
 
 def run(job: Job) -> float | None:
@@ -204,6 +206,9 @@ def _conclude(job: Job, data: LightningDataModule, headline: Headline, steps: li
     }
     if isinstance(data, ImageFolder):
         found["classes"] = data.classes  # without them, nobody could read the exported model's outputs
+    if job.precision.methods.average_bits is not None and (runtime := runtime_of(module)):
+        write_yaml(job.folder / _WIDTHS, runtime.config.to_dict())
+        found["files"]["precision"] = _WIDTHS
     # Written before and after the two steps that can still fail.
     results.write_json(job.folder / RESULTS, found)
     try:

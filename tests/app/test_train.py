@@ -137,6 +137,20 @@ def test_a_precision_file_keeps_its_target_and_takes_overrides():
     assert train(*TINY, "precision=my chip.yaml", "target=xnnpack", folder="other")["target"] == "xnnpack"
 
 
+def test_a_bit_budget_leaves_a_precision_file_that_gives_the_same_model():
+    results = train(*TINY, "precision=a8w4", "precision.methods.average_bits=5")
+    assert train(*TINY, "precision=run/precision.yaml", folder="again")["stages"] == results["stages"]
+    assert train("from_run=run", folder="resumed")["stages"] == results["stages"]
+
+
+@pytest.mark.parametrize("start", ["0.5", "'1 epochs'"])
+def test_the_calibrated_row_has_no_warm_up(start):
+    train(*TINY, f"precision.schedule.start={start}")
+    floats, calibrated = (weights_in("run", phase) for phase in ("float", "calibrated"))
+    assert "_qat.plan" in calibrated
+    assert_same_weights({key: calibrated[key] for key in floats}, floats)
+
+
 def test_the_trainers_own_limits_hold_for_both_phases():
     train(*TINY, "trainer.max_steps=3")
     steps = [torch.load(f"run/checkpoints/{phase}.ckpt")["global_step"] for phase in ("float", "qat")]

@@ -212,7 +212,8 @@ def sharded_against_replicated(folder):
     found = {}
     for engine in (ddp, fsdp):
         model = Deep(shard=engine is fsdp)
-        fit(model, callback("a8w8", "weight.granularity=tensor", "mode=calibrate"), **engine())
+        quantize = callback("a8w8", "weight.granularity=tensor", "methods.average_bits=6", "mode=calibrate")
+        fit(model, quantize, **engine())
         found[engine.__name__] = {"ranges": ranges(model), "outputs": outputs(model)}
     return found
 

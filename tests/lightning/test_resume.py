@@ -227,3 +227,14 @@ def test_in_a_new_process_after_sigkill():
         assert result["loss"] == scores["saved"]
     predicted = trainer(callback()).predict(Classifier(seed=1), loader(16, seed=9), ckpt_path=scores["path"])
     assert torch.cat(predicted).tolist() == scores["outputs"]
+
+
+def test_with_widths_and_rounding_chosen_at_calibration(tmp_path):
+    precision = ("a8w4", "methods.average_bits=5.5", "methods.compensate=true")
+    resumes_exactly(tmp_path, {"every_n_train_steps": 1}, (2, 5, 12), precision=precision, max_epochs=3)
+    last, model = tmp_path / "step=18.ckpt", Classifier()
+    trainer(callback(*precision)).test(model, loader(8), ckpt_path=last, verbose=False)
+    assert {weight.spec.bits for weight in runtime_of(model).weights} != {4}
+    for other in (precision[:1], (*precision, "methods.average_bits=6"), (*precision, "activation.bits=4")):
+        with pytest.raises(QatError, match="requantize=True"):
+            run(precision=other, ckpt_path=last, max_epochs=4)

@@ -1,5 +1,6 @@
 import copy
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 import qat
 from qat.graph import runtime_of
 from qat.methods import search_bits
-from tests.methods.nets import Residual, calibrated, config, images, mlp
+from tests.methods.nets import Residual, calibrated, config, images, mlp, train
 
 
 def widths(model):
@@ -88,3 +89,36 @@ def test_mistakes_are_named_and_leave_a_float_model(options, message):
     with pytest.raises(qat.ConfigError, match=message):
         search_bits(model, config(), [torch.randn(2, 4)], **options)
     assert runtime_of(model) is None
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_the_switch_gives_what_searching_first_does(per_channel):
+    model, batches = Residual(), images()
+    found = search_bits(model, config(per_channel=per_channel), batches, average_bits=4.5, bits=(3, 4, 8))
+    expected = calibrated(copy.deepcopy(model), found.config, batches)
+    switched = config("methods.average_bits=4.5", "methods.bit_choices=[3,4,8]", per_channel=per_channel)
+    assert widths(calibrated(model, switched, batches)) == widths(expected)
+    assert len(set(widths(model).values())) > 1
+    for trained in (train(model, batches), qat.load(Residual(), model.state_dict())):
+        assert runtime_of(trained).config == replace(found.config, methods=runtime_of(trained).config.methods)
+    assert torch.equal(trained.eval()(batches[0]), train(expected, batches).eval()(batches[0]))
+
+
+def test_training_with_an_unspent_budget_is_refused():
+    model = qat.prepare(Residual(), config("methods.average_bits=3"), images()[0])
+    with pytest.raises(qat.QatError, match=r"average_bits.*qat\.calibrate"):
+        train(model, images(1))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("methods.average_bits=1.5", "at least 2"),
+        ("methods.bit_choices=[]", "list of widths"),
+        ("methods.bit_choices=[4,32]", "list of widths"),
+        ("target=arm", r"cannot run a8w2 \(methods.bit_choices\)"),
+    ],
+)
+def test_a_budget_that_cannot_work_is_refused_with_the_config(override, message):
+    with pytest.raises(qat.ConfigError, match=message):
+        qat.get_config("a8w4", overrides=["methods.average_bits=5", override])

@@ -14,7 +14,7 @@ import qat
 from qat.methods import reestimate_batchnorm, statistics
 from tests.methods.nets import LEARNED, Residual, calibrated, config, images, mlp, scales, train
 
-AT_CALIBRATION = ("methods.compensate=true",)
+AT_CALIBRATION = ("methods.compensate=true", "methods.average_bits=4.5")
 
 
 def everything(*more, oscillation="freeze", per_channel=False):
@@ -71,21 +71,21 @@ def _rank(rank, folder):
     train(nn.parallel.DistributedDataParallel(model), batches)
     reestimate_batchnorm(model, batches)
     torch.manual_seed(0)
-    compensated = calibrated(Residual(), config("methods.compensate=true"), batches).state_dict()
-    torch.save((model.state_dict(), model.eval()(images()[0]), compensated), folder / str(rank))
+    rounded = calibrated(Residual(), config(*AT_CALIBRATION), batches[:2]).state_dict()
+    torch.save((model.state_dict(), model.eval()(images()[0]), rounded), folder / str(rank))
     dist.destroy_process_group()
 
 
 def test_two_ranks_end_with_the_same_model(tmp_path):
     torch.multiprocessing.start_processes(_rank, (tmp_path,), nprocs=2, start_method="spawn")
-    (first, output, compensated), (second, other, twin) = (torch.load(tmp_path / rank) for rank in "01")
+    (first, output, rounded), (second, other, twin) = (torch.load(tmp_path / rank) for rank in "01")
     assert_same_state(first, second)
     assert torch.equal(output, other)
 
     torch.manual_seed(0)
-    both = [x * (1 + rank) for rank in (0, 1) for x in images(6, seed=rank)]
-    assert_same_state(compensated, twin)
-    assert_same_state(compensated, calibrated(Residual(), config("methods.compensate=true"), both).state_dict())
+    both = [x * (1 + rank) for rank in (0, 1) for x in images(2, seed=rank)]
+    assert_same_state(rounded, twin)
+    assert_same_state(rounded, calibrated(Residual(), config(*AT_CALIBRATION), both).state_dict())
 
 
 def test_the_compiled_model_gets_the_same_gradients():
