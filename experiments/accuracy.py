@@ -2,7 +2,7 @@
 
     python experiments/accuracy.py short      # 300 steps on a small depthwise net; test accuracy
     python experiments/accuracy.py ablation   # one method at a time on three small nets; validation accuracy
-    python experiments/accuracy.py mixed      # searched against even bit widths; validation accuracy
+    python experiments/accuracy.py mixed      # searched widths and compensated rounding at 3 bits; validation accuracy
     python experiments/accuracy.py long       # ResNet-18 and MobileNetV2 on a GPU; test accuracy
 
 Float weights are read from OUT/NETWORK.safetensors, and trained first where that file is missing. Finished runs are
@@ -19,9 +19,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from accuracy_runs import Batches, Results, Run, Task, fashion_mnist
-
-import qat
+from accuracy_runs import Results, Run
 
 Table = dict[str, dict[str, Run]]  # by row and column; each cell is run once per seed
 
@@ -103,16 +101,15 @@ def ablation(options: argparse.Namespace, results: Results) -> Table:
 
 
 def mixed(options: argparse.Namespace, results: Results) -> Table:
+    changes = {
+        "3 bits everywhere": (),
+        "average_bits=3": ("methods.average_bits=3",),
+        "compensate=true": ("methods.compensate=true",),
+    }
     table: Table = {}
     for start in trained(options, results, "depthwise", "resnet6"):
-        task = Task(start)
-        batches = Batches(*fashion_mnist(options.data, "cpu")["train"], start, 8)
-        images = [batches[index][0] for index in range(len(batches))]
-        found = qat.methods.search_bits(task, "a8w4", images, average_bits=3, forward=task.net)
-        found.save(path := options.out / f"{start.network}-mixed.yaml")
-        print(found, end="\n\n")
-        for row, precision in (("float", "float"), ("3 bits everywhere", "a8w3"), ("searched", str(path))):
-            run = replace(start, precision=precision)
+        runs = {row: replace(start, precision="a8w3", overrides=overrides) for row, overrides in changes.items()}
+        for row, run in {"float": start, **runs}.items():
             cells = {f"{start.network}, before training": replace(run, steps=0), f"{start.network}, after": run}
             table.setdefault(row, {}).update(cells)
     return table
