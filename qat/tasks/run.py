@@ -206,6 +206,8 @@ def _conclude(job: Job, data: LightningDataModule, headline: Headline, steps: li
     }
     if isinstance(data, ImageFolder):
         found["classes"] = data.classes  # without them, nobody could read the exported model's outputs
+    if job.precision.enabled and job.precision.methods.compensate:
+        found["notes"].append("methods.compensate rounds the weights themselves, so SQNR leaves out their rounding.")
     if job.precision.methods.average_bits is not None and (runtime := runtime_of(module)):
         write_yaml(job.folder / _WIDTHS, runtime.config.to_dict())
         found["files"]["precision"] = _WIDTHS

@@ -33,7 +33,12 @@ def test_perplexity_is_that_of_transformers_own_loss(folder):
 
 
 @pytest.mark.parametrize(
-    "arguments", [[], ["precision=a8w4g32", "model.lora_rank=8", "model.gradient_checkpointing=true"]]
+    "arguments",
+    [
+        [],
+        ["precision.methods.compensate=true"],
+        ["precision=a8w4g32", "model.lora_rank=8", "model.gradient_checkpointing=true"],
+    ],
 )
 def test_the_command_trains_and_writes_a_folder_with_the_reported_perplexity(folder, tmp_path, arguments):
     data = ["data.source=corpus.txt", "data.sequence_length=10"]
