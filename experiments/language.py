@@ -69,7 +69,7 @@ METHODS = (
     ("schedule.start=0.5",),
     ("schedule.start=0.5", "methods.distill=1"),
     ("schedule.start=0.7", "methods.distill=3"),
-    *((f"schedule.start={start}", "methods.compensate=true") for start in (0, 0.5, 0.7)),
+    *((f"schedule.start={start}", "methods.compensate=true") for start in (0, 0.7, 1.0)),
 )
 
 
@@ -260,15 +260,15 @@ def compare(runner: Runner, control: Run, ours: Run, precisions: Sequence[str]) 
     runs = [control, *(run for row in rows.values() for run in row if run)]
     runner.finish(replace(run, seed=seed) for run in runs for seed in SEEDS)
 
-    print("\n| precision | float | rounded | calibrated | torchao | qat | torchao wins back | qat wins back |")
-    print("|---" * 8 + "|")
+    print("\n| precision | float | rounded | calibrated | torchao | qat | the last three win back | | |")
+    print("|---" * 9 + "|")
     for name, (trained, theirs) in rows.items():
         floats, rounded, calibrated = (
             runner.tested(control, measured) for measured in ("trained", f"rounded {name}", f"calibrated {name}")
         )
-        results = [runner.tested(theirs) if theirs else [], runner.tested(trained)]
+        results = [calibrated, runner.tested(theirs) if theirs else [], runner.tested(trained)]
         shares = [[100 * (r - q) / (r - f) for f, r, q in zip(floats, rounded, qs, strict=False)] for qs in results]
-        cells = [*map(spread, (floats, rounded, calibrated, *results)), *(s and spread(s, 0) + "%" for s in shares)]
+        cells = [*map(spread, (floats, rounded, *results)), *(s and spread(s, 0) + "%" for s in shares)]
         print(f"| {name} | {' | '.join(cell or '' for cell in cells)} |")
 
 
