@@ -201,8 +201,8 @@ def _rounded(quantizer: WeightQuantizer, weight: Tensor, gram: Tensor) -> Tensor
             tensor = tensor.repeat_interleave(size, index) if tensor.shape[index] < weight.shape[index] else tensor
         return tensor.expand(weight.shape).movedim(axis, 0).reshape(len(gram), -1, gram.shape[1]).mT
 
-    target = quantizer.scaled(weight.float())
-    rounded = _round_in_turn(*map(by_input, (target, *quantizer.parameters())), gram, quantizer.spec)
+    target, scale, offset = map(by_input, (quantizer.scaled(weight.float()), *quantizer.parameters()))
+    rounded = _round_in_turn(target, scale, offset, gram, quantizer.spec)
     rounded = rounded.mT.reshape(weight.movedim(axis, 0).shape).movedim(0, axis)
     return rounded if quantizer.multiplier is None else unscale(rounded, quantizer.multiplier, weight.float())
 
