@@ -1,7 +1,7 @@
-import functools
 import gc
-import importlib.metadata
 import os
+import runpy
+from pathlib import Path
 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -11,10 +11,10 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # trust the CPU's flags,
 import pytest
 import torch
 
-# Imports and tracing make millions of objects, which the default threshold has the collector walk again and again.
-gc.set_threshold(200_000)
-# Every Trainer reads the entry points of all installed packages.
-importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)
+TESTS = Path(__file__).parent
+runpy.run_path(str(TESTS / "startup" / "sitecustomize.py"))
+paths = [str(TESTS / "startup"), str(TESTS.parent), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any is imported.

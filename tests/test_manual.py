@@ -1,6 +1,5 @@
 """The manual's examples run, and its links lead somewhere."""
 
-import os
 import re
 import subprocess
 import sys
@@ -27,9 +26,7 @@ def test_the_examples_run(tmp_path):
         assert code, page
         (tmp_path / f"page{number}.py").write_text("\n".join(code), encoding="utf-8")
     command = [sys.executable, "-c", "; ".join(f"import page{number}" for number in range(len(pages)))]
-    done = subprocess.run(
-        command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(ROOT)}, capture_output=True, text=True
-    )
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "model.onnx").stat().st_size > 0
 

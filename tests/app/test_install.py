@@ -39,7 +39,8 @@ def test_a_git_install_runs_from_any_folder(tmp_path):
         "    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, num_classes))\n"
     )
     arguments = ("precision=a16w8", "model._target_=mine.net", *SHORT)
-    printed = run(site / "bin/qat-train", *arguments, cwd=elsewhere, env={**os.environ, "PYTHONPATH": str(site)})
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(site), str(ROOT / "tests/startup")])}
+    printed = run(site / "bin/qat-train", *arguments, cwd=elsewhere, env=environment)
     assert f"running {site}" in printed
     (results,) = elsewhere.glob("outputs/*/*/results.json")
     assert json.loads(results.read_text())["precision"] == "a16w8"

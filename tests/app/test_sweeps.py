@@ -99,8 +99,7 @@ def test_the_float_model_is_keyed_by_all_that_affects_it():
         del sys.modules["my_task"], sys.modules["my_helper"]
 
 
-def test_parallel_jobs_share_one_float_training(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+def test_parallel_jobs_share_one_float_training():
     try:
         rows = sweep("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "precision=a8w8,a8w4")
     finally:
@@ -109,8 +108,7 @@ def test_parallel_jobs_share_one_float_training(monkeypatch):
     assert float_fits() == 1
 
 
-def test_submitit_in_its_local_mode(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+def test_submitit_in_its_local_mode():
     (row,) = sweep("hydra/launcher=submitit_local", "precision=a5w3").values()
     assert row["precision"] == "a5w3"
     assert float(row["qat_test"]) == results_in("sweep/0")["stages"]["qat"]["test"]["mse"]

@@ -6,7 +6,6 @@ import shutil
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import lightning as L
 import pytest
@@ -42,7 +41,7 @@ class Launch:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        shared = {**os.environ, **LOOPBACK, "MASTER_PORT": str(port), "PYTHONPATH": str(Path(__file__).parents[2])}
+        shared = {**os.environ, **LOOPBACK, "MASTER_PORT": str(port)}
         command = [sys.executable, "-m", "tests.lightning.ranks", str(folder), *cases]
         ranks = [subprocess.Popen(command, cwd=folder, env={**shared, "LOCAL_RANK": str(rank)}) for rank in (0, 1)]
         try:

@@ -198,11 +198,8 @@ class Killed(L.Callback):
 
 
 def in_new_process(call):
-    root = str(Path(__file__).parents[2])
     code = f"from tests.lightning.test_resume import *; {call}"
-    return subprocess.run(
-        [sys.executable, "-c", code], env={**os.environ, "PYTHONPATH": root}, capture_output=True, text=True
-    )
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
 
 def score_then_die():
