@@ -164,7 +164,7 @@ def perform(run: Run, data_root: str) -> dict[str, float]:
             devices=1,
             precision="bf16-mixed" if run.device == "cuda" else "32-true",
             max_epochs=1,
-            callbacks=[qat.QuantizationAwareTraining(config)],
+            callbacks=[qat.QuantizationAwareTraining(config, capture=run.device == "cuda")],
             barebones=True,
         )
         trainer.fit(task, DataLoader(batches, batch_size=None))

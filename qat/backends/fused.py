@@ -101,7 +101,8 @@ def activation(
     """Clip, observe and quantize a non-empty tensor with the range at `site`.
 
     With `learner`, a leaf that requires a gradient, the backward pass adds to `ranges.gradient` whenever it would reach
-    that leaf. It then needs the input, and otherwise only a mask.
+    that leaf. It then needs the input, and otherwise only a mask. Under autocast, whose gradients are no finer, Triton's
+    kernels keep a byte in the input's place: its rounding error, to a 500th of a step.
     """
     warn_if_coarse(x.dtype, ranges.spec.qmin, ranges.spec.qmax)
     if not is_dense(x) or (in_place and x.is_leaf and x.requires_grad):
@@ -163,7 +164,9 @@ class _Learned(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, learner: Tensor, job: tuple[Any, ...]) -> Tensor:
         kernels, ranges, site, clip, observe, in_place = ctx.job = job
         y = x if in_place else torch.empty_like(x)
-        ctx.save_for_backward(kernels.activation(x, y, ranges, site, clip, observe, "input" if in_place else ""))
+        is_coarse = kernels.SAVES_SLOPES and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+        save = "slopes" if is_coarse else "input" if in_place else ""
+        ctx.save_for_backward(kernels.activation(x, y, ranges, site, clip, observe, save))
         ctx.strides = x.stride()
         if in_place:
             ctx.mark_dirty(x)
@@ -172,12 +175,12 @@ class _Learned(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         kernels, ranges, site, clip, _, _ = ctx.job
-        x = laid_out(ctx.saved_tensors[0], ctx.strides)  # offloading it may have changed its strides
-        result = torch.empty_like(x)
+        saved = laid_out(ctx.saved_tensors[0], ctx.strides)  # offloading it may have changed its strides
+        result = torch.empty_like(saved, dtype=grad.dtype)
         sums = gradient_sums(ctx.next_functions[1][0], ranges.spec)
-        kernels.learned(laid_out(grad, ctx.strides), x, result, ranges, site, clip, sums)
+        kernels.learned(laid_out(grad, ctx.strides), saved, result, ranges, site, clip, sums)
         if torch.is_grad_enabled():
-            kernels.learned(torch.ones_like(x), x, result, ranges, site, clip, 0)
+            kernels.learned(torch.ones_like(result), saved, result, ranges, site, clip, 0)
             result = grad * result
         return result, None, None
 

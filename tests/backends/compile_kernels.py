@@ -23,7 +23,8 @@ def main():
 
     def compile_only(kernel, programs, *args):
         family = kernel.function.__module__.rpartition(".")[2]
-        name = f"{family}.{kernel.function.__name__} {kernel.constants.get('JOB', '')}"
+        has_slopes = any(getattr(arg, "dtype", None) == torch.int8 for arg in args)
+        name = f"{family}.{kernel.function.__name__} {'slopes' if has_slopes else kernel.constants.get('JOB', '')}"
         found[name.strip()] = kernel.compile(args, GPUTarget("cuda", 90, 32)).asm["ptx"]
 
     Kernel.__call__ = compile_only
@@ -40,6 +41,8 @@ def main():
         fused.dynamic(kernels, x, Spec(), 64),
         *batch.quantize([weight] * 2, ranges, ranges.scale, x.dtype, scale),
     ]
+    with torch.autocast("cpu"):
+        outputs.append(fused.activation(kernels, x, ranges, 0, (0.0, 6.0), learner=scale))
     sum(y.sum() for y in outputs).backward()
     kernels.observing(x.detach(), Ranges(Spec(), *torch.ones(5, 64, 2)), (1, 32))
     batch.observe([weight] * 2, ranges, ranges.scale)

@@ -60,6 +60,38 @@ def test_activation_equals_the_oracle(like, clip, in_place, learned):
         assert not ranges.nonfinite.any()
 
 
+@pytest.mark.parametrize("clip", CLIPS)
+@pytest.mark.parametrize(("dtype", "shift", "qmax"), [(torch.float32, 0.5, 7), (torch.bfloat16, 0.0, 15)])
+def test_under_autocast_a_learned_range_keeps_a_byte_for_each_element(clip, dtype, shift, qmax):
+    ranges = new_ranges(2, DEVICE, Spec(-8, qmax, zero_point_shift=shift))
+    given = near_ties((3, 7, 11, 19), ranges.scale[1], qmax).to(DEVICE, dtype).permute(0, 3, 1, 2)
+    given[0, 0, 0, :4] = torch.tensor([0.0, 6.0, -99.0, 99.0])
+    clipped = given.cpu().clamp(*clip or (-math.inf, math.inf))
+    expected = expect(clipped, ranges.scale[1], ranges.offset[1], -8, qmax, shift)
+    passes = True if clip is None else (clipped > clip[0]) & (clipped < clip[1])
+    learner = torch.zeros((), requires_grad=True)
+    with qat.set_backend("triton"), torch.autocast(DEVICE, torch.bfloat16):
+        y = fused.activation(
+            fused.kernels_for(given), given.requires_grad_().clone(), ranges, 1, clip, False, True, learner
+        )
+    same(y, expected.values)
+    assert [(saved.shape, saved.element_size()) for saved in y.grad_fn.saved_tensors] == [(y.shape, 1)]
+
+    # One element at a time, where no other's error can hide its own; then all at once.
+    chosen = [(0, 0, 0, i) for i in range(6)]
+    for grad in [
+        *(torch.zeros(y.shape).index_put_(tuple(torch.tensor(i)), torch.ones(())) for i in chosen),
+        torch.randn(y.shape),
+    ]:
+        grad, given.grad = grad.to(dtype), None
+        ranges.gradient.zero_()
+        y.backward(grad.to(DEVICE), retain_graph=True)
+        same(given.grad, grad * expected.inside * passes)
+        sums_to(ranges.gradient[1, 1], grad * expected.by_offset)
+        error = ranges.gradient[0, 1].item() - (grad * expected.by_scale).sum()
+        assert abs(error) <= grad.double().norm() * (1 / 500 if grad.count_nonzero() == 1 else 1 / 125) + 1e-5
+
+
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("quantizing", [False, True])
 def test_only_finite_values_are_observed(like, bad, quantizing):

@@ -12,12 +12,19 @@ QUANTIZING = [
     "blockwise._forward",
     "blockwise._backward",
     "activations._forward",
+    "activations._forward slopes",
     "activations._learned",
     "dynamic._dynamic",
     "weights._weights forward",
     "weights._weights backward",
 ]
-STREAMING = [*QUANTIZING, "activations._masked", "weights._weights observe", "statistics._observe"]
+STREAMING = [
+    *QUANTIZING,
+    "activations._masked",
+    "activations._learned slopes",
+    "weights._weights observe",
+    "statistics._observe",
+]
 
 
 @pytest.fixture(scope="module")

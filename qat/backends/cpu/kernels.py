@@ -15,6 +15,8 @@ from qat.config.schema import Spec
 if TYPE_CHECKING:
     from qat.backends.batches import BiasBatch, WeightBatch
 
+SAVES_SLOPES = False
+
 _MAPPINGS = {"affine": loops.AFFINE, "symmetric": loops.SYMMETRIC, "symmetric_no_clip": loops.NO_CLIP}
 _JOBS = {"forward": loops.FORWARD, "backward": loops.BACKWARD, "observe": loops.OBSERVE}
 

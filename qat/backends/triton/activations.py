@@ -18,6 +18,10 @@ from qat.backends.triton.launch import Kernel, kernel
 # Elements and warps of a program.
 _FORWARD_TILE, _MASKED_TILE, _LEARNED_TILE = (4096, 8), (4096, 8), (4096, 8)
 
+# A byte of "slopes" is an element's rounding error in these parts of a step, so at most 125 either way. ±127 marks an
+# element that the clip or the grid has stopped: all those on one side have the derivatives of the clip's bound.
+_PARTS = tl.constexpr(250)
+
 
 @triton.jit
 def pack(inside: tl.tensor) -> tl.tensor:
@@ -47,6 +51,25 @@ def _clip(x: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tuple[tl.tenso
 
 
 @triton.jit
+def _to_byte(x: tl.tensor, error: tl.tensor, inside: tl.tensor, passes: tl.tensor, HIGH: tl.constexpr) -> tl.tensor:
+    above = ~inside & (error < 0)
+    if HIGH is not None:
+        above |= x == HIGH
+    # The sum is rounded to a whole number, whose low byte is the code. A conversion would take four times as long.
+    code = tl.where(inside & passes, error * _PARTS, tl.where(above, 127.0, -127.0)) + 1.5 * 2**23
+    return code.to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def _slope(
+    x: tl.tensor, scale: tl.tensor, offset: tl.tensor, QMIN: tl.constexpr, QMAX: tl.constexpr, SHIFT: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The derivative by the scale, and whether x is inside the range."""
+    u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
+    return tl.where(inside, steps - u, steps), inside
+
+
+@triton.jit
 def _forward(
     x_ptr: tl.tensor,
     y_ptr: tl.tensor,
@@ -72,12 +95,14 @@ def _forward(
     scale, offset = tl.load(scale_ptr + site), tl.load(offset_ptr + site)
     lo, hi = tl.load(min_ptr + site), tl.load(max_ptr + site)
     x, passes = _clip(given.to(tl.float32), LOW, HIGH)
-    _u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
+    u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
     tl.store(y_ptr + index, narrow(steps * scale, y_ptr.dtype.element_ty), exists)
     if SAVE == "mask":
         tl.store(saved_ptr + byte, pack(inside & passes), byte_exists)
     if SAVE == "input":
         tl.store(saved_ptr + index, given, exists)
+    if SAVE == "slopes":
+        tl.store(saved_ptr + index, _to_byte(x, steps - u, inside, passes, HIGH), exists)
     if OBSERVE:
         extend(min_ptr + site, max_ptr + site, nonfinite_ptr + site, x, exists, lo, hi)
 
@@ -95,7 +120,7 @@ def _masked(
 @triton.jit
 def _learned(
     grad_ptr: tl.tensor,
-    x_ptr: tl.tensor,
+    saved_ptr: tl.tensor,
     grad_x_ptr: tl.tensor,
     size: tl.tensor,
     site: tl.tensor,
@@ -112,13 +137,23 @@ def _learned(
     TILE: tl.constexpr,
 ) -> None:
     _byte, _byte_exists, index, exists = _places(size, TILE)
-    x, passes = _clip(tl.load(x_ptr + index, exists, other=0).to(tl.float32), LOW, HIGH)
+    saved = tl.load(saved_ptr + index, exists, other=0)
     grad = tl.load(grad_ptr + index, exists, other=0).to(tl.float32)
     scale, offset = tl.load(scale_ptr + site), tl.load(offset_ptr + site)
-    u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
-    tl.store(grad_x_ptr + index, narrow(tl.where(inside & passes, grad, 0.0), grad_x_ptr.dtype.element_ty), exists)
+    if saved.dtype == tl.int8:
+        low = _slope(tl.full((), -float("inf") if LOW is None else LOW, tl.float32), scale, offset, QMIN, QMAX, SHIFT)
+        high = _slope(tl.full((), float("inf") if HIGH is None else HIGH, tl.float32), scale, offset, QMIN, QMAX, SHIFT)
+        code = saved.to(tl.float32) * (1 / _PARTS)
+        passes, above = tl.abs(code) < 0.504, code > 0
+        slope = tl.where(passes, code, tl.where(above, high[0], low[0]))
+        inside = passes | (tl.where(above, high[1].to(tl.float32), low[1].to(tl.float32)) != 0)
+    else:
+        x, passes = _clip(saved.to(tl.float32), LOW, HIGH)
+        slope, inside = _slope(x, scale, offset, QMIN, QMAX, SHIFT)
+        passes &= inside
+    tl.store(grad_x_ptr + index, narrow(tl.where(passes, grad, 0.0), grad_x_ptr.dtype.element_ty), exists)
     if SUMS > 0:
-        tl.atomic_add(gradient_ptr + site, tl.sum(grad * tl.where(inside, steps - u, steps)), sem="relaxed")
+        tl.atomic_add(gradient_ptr + site, tl.sum(grad * slope), sem="relaxed")
     if SUMS > 1:
         clamped = tl.sum(tl.where(inside, 0.0, grad))
         tl.atomic_add(gradient_ptr + ranges + site, clamped * scale, clamped != 0, sem="relaxed")
@@ -132,7 +167,8 @@ def _constants(qmin: int, qmax: int, shift: float, clip: Clip) -> dict[str, floa
 @functools.cache
 def _forward_kernel(qmin: int, qmax: int, shift: float, clip: Clip, observe: bool, save: str) -> Kernel:
     (tile, warps), constants = _FORWARD_TILE, _constants(qmin, qmax, shift, clip)
-    return kernel(_forward, 4 if save == "input" else 3, warps, **constants, OBSERVE=observe, SAVE=save, TILE=tile)
+    varying = 4 if save in ("input", "slopes") else 3
+    return kernel(_forward, varying, warps, **constants, OBSERVE=observe, SAVE=save, TILE=tile)
 
 
 @functools.cache
@@ -148,6 +184,8 @@ def activation(x: Tensor, y: Tensor, ranges: Ranges, site: int, clip: Clip, obse
     spec, size = ranges.spec, x.numel()
     if save == "mask":
         saved = x.new_empty((size + 7) // 8, dtype=torch.uint8)
+    elif save == "slopes":
+        saved = torch.empty_like(x, dtype=torch.int8)
     else:
         saved = torch.empty_like(x) if save == "input" else x
     launch = _forward_kernel(spec.qmin, spec.qmax, spec.zero_point_shift, clip, observe, save)
@@ -160,8 +198,8 @@ def masked(grad: Tensor, grad_x: Tensor, mask: Tensor) -> None:
     _masked_kernel(-(-size // _MASKED_TILE[0]), grad, grad_x, size, mask)
 
 
-def learned(grad: Tensor, x: Tensor, grad_x: Tensor, ranges: Ranges, site: int, clip: Clip, sums: int) -> None:
-    spec, size = ranges.spec, x.numel()
+def learned(grad: Tensor, saved: Tensor, grad_x: Tensor, ranges: Ranges, site: int, clip: Clip, sums: int) -> None:
+    spec, size = ranges.spec, grad.numel()
     launch = _learned_kernel(spec.qmin, spec.qmax, spec.zero_point_shift, clip, sums)
     parameters = ranges.scale, ranges.offset, ranges.gradient, ranges.scale.numel()
-    launch(-(-size // _LEARNED_TILE[0]), grad, x, grad_x, size, site, *parameters)
+    launch(-(-size // _LEARNED_TILE[0]), grad, saved, grad_x, size, site, *parameters)

@@ -90,6 +90,16 @@ def finite_or_nan(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def widened(lo: tl.tensor, hi: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Running extrema, element by element, that pass over NaN."""
+    if _INTERPRETED:  # whose minimum and maximum do not
+        result = tl.where(x < lo, x, lo), tl.where(x > hi, x, hi)
+    else:
+        result = tl.minimum(lo, x), tl.maximum(hi, x)
+    return result
+
+
+@triton.jit
 def cover(
     lo: tl.tensor,
     hi: tl.tensor,

@@ -1,7 +1,7 @@
 """Kernels for quantize, dequantize and quantize-dequantize with parameters per block of any shape."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -10,12 +10,26 @@ from torch import Tensor
 
 from qat.backends.grid import compute_dtype, dense_like
 from qat.backends.operands import Ranges
-from qat.backends.triton.arithmetic import divide, encode, narrow
+from qat.backends.triton.arithmetic import divide, encode, narrow, widened
 from qat.backends.triton.launch import kernel
 from qat.backends.triton.tiling import Tiling, tile
 
-# Elements and warps of a program.
-_FORWARD_TILE, _OBSERVING_TILE, _BACKWARD_TILE = (4096, 8), (4096, 8), (4096, 8)
+
+class _Program(NamedTuple):
+    """A program's tile, which it walks in `steps` slices along the axis that shares parameters."""
+
+    elements: int
+    warps: int
+    steps: int = 1
+
+
+# By job: the program where many elements in a row share their parameters, and the one for short groups.
+_PROGRAMS = {
+    "forward": (_Program(4096, 8), _Program(4096, 8)),
+    "observing": (_Program(4096, 4, 4), _Program(1024, 2)),
+    "backward": (_Program(4096, 4, 4), _Program(1024, 2)),
+}
+_SHORT = 128  # elements of the longest group that is not walked
 
 
 @triton.jit
@@ -30,22 +44,31 @@ def _locate(
     ONE_OFFSET: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STEPS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """This program's elements, their parameters, and its place among the partial sums."""
+    """This program's walk, its parameters, and its place among the partial sums. A slice is [ROWS, COLUMNS].
+
+    The walk is the first slice's elements, their places along the shared axis, how many places the tile has there, and
+    the distance in memory from one place to the next.
+    """
     # Tiles are counted in 32 bits, where division is cheap, and elements in 64.
     band = tl.program_id(0) // column_tiles.to(tl.int32)
     column_tile = (tl.program_id(0) - band * column_tiles.to(tl.int32)).to(tl.int64)
     outer = (band * 0 if PER_ROW else band // row_tiles.to(tl.int32)).to(tl.int64)
-    row = (band - outer * row_tiles) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    first_row = (band - outer * row_tiles) * (ROWS if PER_ROW else ROWS * STEPS)
+    first_column = column_tile * (COLUMNS * STEPS if PER_ROW else COLUMNS)
+    down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    row, column = first_row + down, first_column + across
+    index = (outer * rows + row) * columns + column
     if PER_ROW:
         parameter, partial, exists = row, column_tile * rows + row, row < rows
+        walk = index, across, tl.minimum(columns - first_column, COLUMNS * STEPS).to(tl.int32), 1
     else:
         parameter, partial, exists = outer * columns + column, band.to(tl.int64) * columns + column, column < columns
+        walk = index, down, tl.minimum(rows - first_row, ROWS * STEPS).to(tl.int32), columns
     scale = tl.load(scale_ptr + parameter, exists, other=1.0)
     offset = tl.load(offset_ptr) if ONE_OFFSET else tl.load(offset_ptr + parameter, exists, other=0.0)
-    index, valid = (outer * rows + row) * columns + column, (row < rows) & (column < columns)
-    return index, valid, scale, offset, parameter, partial, exists
+    return walk, scale, offset, parameter, partial, exists
 
 
 @triton.jit
@@ -70,31 +93,44 @@ def _forward(
     ONE_OFFSET: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STEPS: tl.constexpr,
 ) -> None:
-    index, valid, scale, offset, parameter, _partial, exists = _locate(
-        scale_ptr, offset_ptr, rows, columns, row_tiles, column_tiles, PER_ROW, ONE_OFFSET, ROWS, COLUMNS
+    AXIS: tl.constexpr = 1 if PER_ROW else 0
+    SLICE: tl.constexpr = COLUMNS if PER_ROW else ROWS
+    walk, scale, offset, parameter, _partial, exists = _locate(
+        scale_ptr, offset_ptr, rows, columns, row_tiles, column_tiles, PER_ROW, ONE_OFFSET, ROWS, COLUMNS, STEPS
     )
-    x = tl.load(x_ptr + index, valid, other=0).to(scale.dtype)
+    index, place, length, stride = walk
+    coming = tl.load(x_ptr + index, exists & (place < length), other=0)
     if OBSERVE:
         known_lo = tl.load(min_ptr + parameter, exists, other=-float("inf"))
         known_hi = tl.load(max_ptr + parameter, exists, other=float("inf"))
-    if FUNCTION == "dequantize":
-        y = (x + offset) * scale
-    else:
-        _u, q, steps, _inside = encode(x, scale, offset, qmin, qmax, SHIFT)
-        y = q if FUNCTION == "quantize" else steps * scale
-    tl.store(y_ptr + index, narrow(y, y_ptr.dtype.element_ty), valid)
+    lo = tl.full((ROWS, COLUMNS), float("inf"), scale.dtype)
+    hi, events = -lo, tl.zeros_like(lo)
+    for step in tl.static_range(STEPS):
+        here, valid = index + step * SLICE * stride, exists & (place + step * SLICE < length)
+        x = coming.to(scale.dtype)
+        if step + 1 < STEPS:  # on its way while this slice is worked on
+            coming = tl.load(x_ptr + here + SLICE * stride, exists & (place + (step + 1) * SLICE < length), other=0)
+        if FUNCTION == "dequantize":
+            y = (x + offset) * scale
+        else:
+            _u, q, steps, _inside = encode(x, scale, offset, qmin, qmax, SHIFT)
+            y = q if FUNCTION == "quantize" else steps * scale
+        tl.store(y_ptr + here, narrow(y, y_ptr.dtype.element_ty), valid)
+        if OBSERVE:
+            events = tl.fma(x, tl.zeros_like(x), events)  # NaN once any value is not finite
+            x = tl.fma(x, tl.where(valid, 0.0, float("nan")), x)  # NaN for all that must not count
+            lo, hi = widened(lo, hi, x)
     if OBSERVE:
-        AXIS: tl.constexpr = 1 if PER_ROW else 0
-        events = tl.sum(x * 0, AXIS, keep_dims=True)  # NaN if any value is not finite
-        x = tl.where(valid, x + x * 0, float("nan"))
-        lo, hi = tl.min(x, AXIS, keep_dims=True), tl.max(x, AXIS, keep_dims=True)
+        lo, hi = tl.min(lo, AXIS, keep_dims=True), tl.max(hi, AXIS, keep_dims=True)
         if (column_tiles if PER_ROW else row_tiles) == 1:  # no other program has these ranges
             tl.store(min_ptr + parameter, lo, lo < known_lo)
             tl.store(max_ptr + parameter, hi, hi > known_hi)
         else:
             tl.atomic_min(min_ptr + parameter, lo, lo < known_lo, sem="relaxed")
             tl.atomic_max(max_ptr + parameter, hi, hi > known_hi, sem="relaxed")
+        events = tl.sum(events, AXIS, keep_dims=True)
         tl.store(nonfinite_ptr + parameter, 1.0, events != events)
 
 
@@ -121,29 +157,52 @@ def _backward(
     ONE_OFFSET: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STEPS: tl.constexpr,
 ) -> None:
-    index, valid, scale, offset, _parameter, partial, exists = _locate(
-        scale_ptr, offset_ptr, rows, columns, row_tiles, column_tiles, PER_ROW, ONE_OFFSET, ROWS, COLUMNS
+    AXIS: tl.constexpr = 1 if PER_ROW else 0
+    SLICE: tl.constexpr = COLUMNS if PER_ROW else ROWS
+    walk, scale, offset, _parameter, partial, exists = _locate(
+        scale_ptr, offset_ptr, rows, columns, row_tiles, column_tiles, PER_ROW, ONE_OFFSET, ROWS, COLUMNS, STEPS
     )
-    x = tl.load(x_ptr + index, valid, other=0).to(scale.dtype)
-    grad = tl.load(grad_ptr + index, valid, other=0).to(scale.dtype)
-    if FUNCTION == "dequantize":
-        grad_x, grad_scale, grad_offset = grad * scale, grad * (x + offset), grad * scale
-    else:
-        u, _q, steps, inside = encode(x, scale, offset, qmin, qmax, SHIFT)
-        grad_x = tl.where(inside, grad, 0.0)
-        if FUNCTION == "quantize":
-            grad_offset = -grad_x
-            grad_x = divide(grad_x, scale)
-            grad_scale = tl.where(inside, -grad_x * u, 0.0)
+    index, place, length, stride = walk
+    ahead = exists & (place < length)
+    coming, coming_grad = tl.load(x_ptr + index, ahead, other=0), tl.load(grad_ptr + index, ahead, other=0)
+    grad_scale = tl.zeros((ROWS, COLUMNS), scale.dtype)
+    grad_offset = tl.zeros((ROWS, COLUMNS), scale.dtype)
+    for step in tl.static_range(STEPS):
+        here, valid = index + step * SLICE * stride, ahead
+        x, grad = coming.to(scale.dtype), coming_grad.to(scale.dtype)
+        if step + 1 < STEPS:
+            ahead = exists & (place + (step + 1) * SLICE < length)
+            coming = tl.load(x_ptr + here + SLICE * stride, ahead, other=0)
+            coming_grad = tl.load(grad_ptr + here + SLICE * stride, ahead, other=0)
+        if FUNCTION == "dequantize":
+            grad_x = grad * scale
+            grad_scale, grad_offset = tl.fma(grad, x + offset, grad_scale), grad_offset + grad_x
         else:
-            grad_scale = grad * tl.where(inside, steps - u, steps)
-            grad_offset = tl.where(inside, 0.0, grad) * scale
-    tl.store(grad_x_ptr + index, narrow(grad_x, grad_x_ptr.dtype.element_ty), valid)
+            u, _q, steps, inside = encode(x, scale, offset, qmin, qmax, SHIFT)
+            grad_x = tl.where(inside, grad, 0.0)
+            if FUNCTION == "quantize":
+                grad_offset -= grad_x
+                grad_x = divide(grad_x, scale)
+                grad_scale -= tl.where(inside, grad_x * u, 0.0)
+            else:
+                grad_scale = tl.fma(grad, tl.where(inside, steps - u, steps), grad_scale)
+                grad_offset += tl.where(inside, 0.0, grad) * scale
+        tl.store(grad_x_ptr + here, narrow(grad_x, grad_x_ptr.dtype.element_ty), valid)
     if NEEDS_SCALE:
-        tl.store(grad_scale_ptr + partial, tl.sum(grad_scale, 1 if PER_ROW else 0, keep_dims=True), exists)
+        tl.store(grad_scale_ptr + partial, tl.sum(grad_scale, AXIS, keep_dims=True), exists)
     if NEEDS_OFFSET:
-        tl.store(grad_offset_ptr + partial, tl.sum(grad_offset, 1 if PER_ROW else 0, keep_dims=True), exists)
+        tl.store(grad_offset_ptr + partial, tl.sum(grad_offset, AXIS, keep_dims=True), exists)
+
+
+def _plan(job: str, x: Tensor, blocks: Sequence[int]) -> tuple[Tiling, _Program]:
+    layout = tuple(x.shape), x.stride(), tuple(blocks)
+    long, short = _PROGRAMS[job]
+    tiling = tile(*layout, long.elements)
+    if (tiling.tile_columns if tiling.per_row else tiling.tile_rows) > (_SHORT if tiling.per_row else long.steps):
+        return tiling, long
+    return tile(*layout, short.elements), short
 
 
 def _arguments(
@@ -155,21 +214,22 @@ def _arguments(
     qmax: int,
     blocks: Sequence[int],
     shift: float,
-    size: tuple[int, int],
+    job: str,
 ) -> tuple[Tiling, tuple[Any, ...], dict[str, Any]]:
-    tiling = tile(tuple(x.shape), x.stride(), tuple(blocks), size[0])
+    tiling, program = _plan(job, x, blocks)
     dtype = compute_dtype(x.dtype, qmin, qmax)
     one_offset = offset.numel() == 1
     scale, offset = scale.to(x.device, dtype), offset.to(x.device, dtype)
     scale, offset = tiling.spread(scale), offset if one_offset else tiling.spread(offset)
     constants = {
-        "warps": size[1],
+        "warps": program.warps,
         "FUNCTION": function,
         "SHIFT": shift,
         "PER_ROW": tiling.per_row,
         "ONE_OFFSET": one_offset,
-        "ROWS": tiling.tile_rows,
-        "COLUMNS": tiling.tile_columns,
+        "ROWS": tiling.tile_rows // (1 if tiling.per_row else program.steps),
+        "COLUMNS": tiling.tile_columns // (program.steps if tiling.per_row else 1),
+        "STEPS": program.steps,
     }
     arguments = scale, tiling.columns, offset, tiling.rows, tiling.row_tiles, tiling.column_tiles, qmin, qmax
     return tiling, arguments, constants
@@ -189,14 +249,14 @@ def forward(
     y = torch.empty_like(x, dtype=dtype)
     if x.numel():
         x = dense_like(x, y)
-        tiling, arguments, constants = _arguments(function, x, scale, offset, qmin, qmax, blocks, shift, _FORWARD_TILE)
+        tiling, arguments, constants = _arguments(function, x, scale, offset, qmin, qmax, blocks, shift, "forward")
         kernel(_forward, 4, OBSERVE=False, **constants)(tiling.programs, x, y, *arguments, None, None, None)
     return y
 
 
 def can_observe(x: Tensor, blocks: Sequence[int]) -> bool:
     """Whether the kernel meets the ranges of a dense, non-empty `x` in row-major order, and each in one place."""
-    tiling = tile(tuple(x.shape), x.stride(), tuple(blocks), _OBSERVING_TILE[0])
+    tiling, _ = _plan("observing", x, blocks)
     axes = [axis for axis in tiling.order if tiling.grid[axis] > 1]
     return tiling.repeated == tiling.compact and axes == sorted(axes)
 
@@ -205,7 +265,7 @@ def forward_observing(x: Tensor, ranges: Ranges, blocks: Sequence[int]) -> Tenso
     """Quantize-dequantize, and add `x` to the pending ranges. `ranges` holds this tensor's alone."""
     spec, y = ranges.spec, torch.empty_like(x)
     grid = ranges.scale, ranges.offset, spec.qmin, spec.qmax, blocks, spec.zero_point_shift
-    tiling, arguments, constants = _arguments("quantize_dequantize", x, *grid, _OBSERVING_TILE)
+    tiling, arguments, constants = _arguments("quantize_dequantize", x, *grid, "observing")
     kernel(_forward, 4, OBSERVE=True, **constants)(tiling.programs, x, y, *arguments, *ranges[3:6])
     return y
 
@@ -230,7 +290,7 @@ def backward(
         grad_scale, grad_offset = (p.new_zeros(p.shape if needed else 0) for p, needed in wanted)
         return grad_x, grad_scale, grad_offset
     x, grad = dense_like(x, grad_x), dense_like(grad, grad_x)
-    tiling, arguments, constants = _arguments(function, x, scale, offset, qmin, qmax, blocks, shift, _BACKWARD_TILE)
+    tiling, arguments, constants = _arguments(function, x, scale, offset, qmin, qmax, blocks, shift, "backward")
     sums = [tiling.new_partial_sums(arguments[0]) if needed else None for _, needed in wanted]
     launch = kernel(_backward, 5, NEEDS_SCALE=needs_scale, NEEDS_OFFSET=needs_offset, **constants)
     launch(tiling.programs, x, grad, grad_x, *arguments, *sums)

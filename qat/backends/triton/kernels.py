@@ -6,7 +6,10 @@ from qat.backends.triton.ops import observing
 from qat.backends.triton.statistics import commit, observe
 from qat.backends.triton.weights import biases, tile_shape, weights
 
+SAVES_SLOPES = True
+
 __all__ = [
+    "SAVES_SLOPES",
     "activation",
     "biases",
     "commit",
