@@ -35,6 +35,9 @@ class Method(RangeModule):
         """The result of an outermost training call, which has left its mode by now."""
         return result
 
+    def before_step(self, runtime: Runtime) -> None:
+        """Called before the ranges move."""
+
     def after_step(self, runtime: Runtime) -> None:
         """Called once the ranges have moved."""
 

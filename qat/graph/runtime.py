@@ -58,6 +58,7 @@ class Runtime:
         self.inside_attention = config.attention == "inside"
         self.enabled = config.enabled  # False runs the model in float
         self.frozen = False  # True stops the ranges
+        self.trains_in_float = False  # True leaves only eval mode quantized; it is not saved
         # Replaces the choice by train() and eval().
         self.executor: Callable[[scopes.Scope], scopes.Call | None] | None = None
         self.hooks: list[torch.utils.hooks.RemovableHandle] = []
@@ -116,7 +117,7 @@ class Runtime:
             weight.multiplier = part.view(weight.channels)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.__dict__.update(state, trains_in_float=False)
         self._view_multipliers()  # pickling copies views apart
 
     def attach(self) -> None:
@@ -153,6 +154,8 @@ class Runtime:
             return None
         # Lightning leaves a pretrained backbone in eval mode while it trains, and gradients tell the two apart.
         if scope.module.training or (self.model.training and torch.is_grad_enabled()):
+            if self.trains_in_float:
+                return None
             observing = not scopes.recomputing()
             if torch.compiler.is_compiling():
                 return Training(self, scope, observing)
@@ -207,6 +210,8 @@ class Runtime:
         """Move the ranges by what the passes since the last step saw."""
         if not self.enabled:
             return
+        for method in self.methods:
+            method.before_step(self)
         # Another rank may have met a new site, and all ranks must take the same path.
         starting = bool(self.unknown) and (self.saw_unknown or distributed.is_distributed())
         observed = [

@@ -30,6 +30,7 @@ class WeightFollowing(Method):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()
         weights, device = _learned(runtime), runtime.device
+        self.places = {weight.name: place for place, weight in enumerate(weights)}
         self.register_buffer("norms", torch.full((len(weights),), -1.0, dtype=torch.float32, device=device))
         roots = torch.tensor([torch.Size(weight.shape).numel() ** 0.5 for weight in weights], device=device)
         self.register_buffer("roots", roots.float(), persistent=False)
@@ -52,6 +53,10 @@ class WeightFollowing(Method):
     @torch.no_grad()
     def after_calibration(self, runtime: Runtime, runs: Sequence[Run]) -> None:
         self.norms.copy_(self._measure(runtime))
+
+    def pause(self, weight: WeightQuantizer, condition: Tensor) -> None:
+        """If `condition`, leave this weight's ranges alone in the coming step."""
+        self.norms[self.places[weight.name]].masked_fill_(condition, -1)
 
     def after_step(self, runtime: Runtime) -> None:
         before, now = self.norms, self._measure(runtime)

@@ -16,6 +16,7 @@ from qat.graph.injection import Run
 from qat.graph.method import Method
 from qat.graph.runtime import Runtime
 from qat.graph.weights import WeightQuantizer, unscale
+from qat.methods.following import WeightFollowing
 
 
 class _Tracked(NamedTuple):
@@ -56,6 +57,22 @@ class Oscillation(Method):
         self.level.fill_(math.nan)  # the levels of another grid say nothing about this one
         for state in (self.direction, self.rate, self.held):
             state.zero_()
+
+    def before_step(self, runtime: Runtime) -> None:
+        """Stop the learned ranges of held weights. These would move with them, and no gradient tells of that."""
+        if self.switches.oscillation != "freeze":
+            return
+        followers = [method for method in runtime.methods if isinstance(method, WeightFollowing)]
+        for quantizer, span in self.tracked:
+            learner = None if quantizer.table is None else quantizer.table.learner
+            if learner is not None and not _is_anchored(quantizer):
+                held, scale, _ = split_blocks(
+                    self.held[span].view(quantizer.view), *quantizer.parameters(), quantizer.block
+                )
+                holds = held.sum_to_size(scale.shape).flatten() > 0
+                learner.gradient[:, quantizer.start : quantizer.start + quantizer.size].masked_fill_(holds, 0)
+                for follower in followers:
+                    follower.pause(quantizer, holds.any())
 
     def after_step(self, runtime: Runtime) -> None:
         stored = [(q, span, q.source.plain()) for q, span in self.tracked if q.source is not None]

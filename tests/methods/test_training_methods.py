@@ -230,3 +230,21 @@ def test_noise_and_distillation_give_the_same_gradients_under_checkpointing(reen
 def test_bad_switches_are_named(setting):
     with pytest.raises(qat.ConfigError, match="methods." + setting.partition("=")[0]):
         config(f"methods.{setting}")
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_frozen_weights_do_not_drift_with_a_learned_range(per_channel):
+    model, x = nn.Linear(32, 8), torch.randn(64, 32)
+    start = model.weight.detach().clone()
+    methods = {"oscillation": "freeze", "range_lr": 0.03}
+    settings = {"weight": {"bits": 8, "learned": True}, "per_channel": per_channel, "methods": methods}
+    qat.calibrate(qat.prepare(model, qat.get_config(settings), x), [x])
+    optimizer, sizes = torch.optim.Adam(model.parameters(), 3e-3), []
+    for x in torch.randn(200, 64, 32):
+        optimizer.zero_grad()
+        (model(x) - x @ start.T - torch.randn(64, 8)).square().mean().backward()
+        optimizer.step()
+        qat.step(model)
+        sizes.append((model.weight.norm() / start.norm()).item())
+    assert qat.methods.statistics(model)["frozen_share"] > 0.5
+    assert 0.9 < min(sizes) <= max(sizes) < 1.1
