@@ -24,7 +24,7 @@ from typing import Any
 import speed_kernels
 import speed_report
 import torch
-from speed_models import PEERS, SCALING, WORKLOADS, Quantized, Workload, loss_of, ours
+from speed_models import PEERS, SCALING, WORKLOADS, Quantized, Workload, loss_of, ours, ours_at_layers
 
 import qat
 from qat import capture
@@ -126,6 +126,8 @@ def set_up_row(name: str, options: argparse.Namespace) -> Callable[[], dict[str,
     tools: dict[str, Any] = {"float": None, "qat": ours}
     if name in WORKLOADS:
         tools |= {"qat, learned": partial(ours, learned=True)} | (PEERS if options.peers else {})
+    if name == "ViT-S":
+        tools["qat, layers only"] = ours_at_layers
     contenders, failures = {}, {}
     for tool, quantize in tools.items():
         try:
@@ -158,7 +160,11 @@ def set_up_row(name: str, options: argparse.Namespace) -> Callable[[], dict[str,
             capture.enable(switched.model)
             for _ in range(3):
                 switched.step(x)
-            graphs = {tool: contenders[tool].captured(x) for tool in ("float", "qat")}
+            graphs = {
+                tool: contenders[tool].captured(x)
+                for tool in ("float", "qat", "qat, layers only")
+                if tool in contenders
+            }
             result["captured"] = interleaved(
                 graphs | {"qat, switch": partial(switched.step, x)}, options.rounds, "cuda"
             )

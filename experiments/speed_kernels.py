@@ -23,7 +23,7 @@ def _milliseconds(run: Callable[[], Any], reset: Callable[[], Any], repeats: int
     ballast = torch.empty(2**28, device="cuda")
     for start, end in events:
         reset()
-        for _ in range(8):  # keeps the device busy while the host launches what is to be timed
+        for _ in range(16):  # keeps the device busy while the host launches what is to be timed
             ballast.neg_()
         start.record()
         run()

@@ -130,6 +130,13 @@ def ours(model: nn.Module, x: Tensor, learned: bool = False) -> Quantized:
     return Quantized(model, len(runtime_of(model).quantizers))
 
 
+def ours_at_layers(model: nn.Module, x: Tensor) -> Quantized:
+    """ModelOpt's placement: only the inputs and weights of layers. They are still observed."""
+    inputs = {"op": ["conv", "linear"], "input_activation": {"bits": 8}}
+    qat.calibrate(qat.prepare(model, qat.get_config({"weight": {"bits": 8}, "rules": [inputs]}), (x,)), [x])
+    return Quantized(model, len(runtime_of(model).quantizers))
+
+
 def torchao(model: nn.Module, x: Tensor) -> Quantized:
     if x.ndim == 2:
         from torchao.quantization import qat as ao

@@ -7,8 +7,8 @@ from typing import Any
 
 from qat.files import atomic_path
 
-TOOLS = ["qat", "qat, learned", "qat, switch", "torchao", "AIMET", "ModelOpt"]
-_COLOURS = dict(zip(TOOLS, ["#0b5cad", "#5aa2e0", "#2a9d8f", "#e9a23b", "#c8553d", "#8d8d8d"], strict=True))
+TOOLS = ["qat", "qat, learned", "qat, switch", "qat, layers only", "torchao", "AIMET", "ModelOpt"]
+_COLOURS = dict(zip(TOOLS, ["#0b5cad", "#5aa2e0", "#2a9d8f", "#a9cdee", "#e9a23b", "#c8553d", "#8d8d8d"], strict=True))
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -84,7 +84,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     axes.set(xlabel="time of a step, relative to float (lower is better)", ylim=(len(runs) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
     shown = [tool for tool in TOOLS if tool in bars]
-    figure.legend([bars[tool] for tool in shown], shown, loc="outside upper center", ncols=6, frameon=False)
+    figure.legend([bars[tool] for tool in shown], shown, loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
 
 

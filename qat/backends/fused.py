@@ -101,8 +101,8 @@ def activation(
     """Clip, observe and quantize a non-empty tensor with the range at `site`.
 
     With `learner`, a leaf that requires a gradient, the backward pass adds to `ranges.gradient` whenever it would reach
-    that leaf. It then needs the input, and otherwise only a mask. Under autocast, whose gradients are no finer, Triton's
-    kernels keep a byte in the input's place: its rounding error, to a 500th of a step.
+    that leaf. It then needs the input, and otherwise only a mask. Under autocast, whose gradients are no finer,
+    Triton's kernels keep a byte in the input's place: its rounding error, to a 500th of a step.
     """
     warn_if_coarse(x.dtype, ranges.spec.qmin, ranges.spec.qmax)
     if not is_dense(x) or (in_place and x.is_leaf and x.requires_grad):
@@ -121,10 +121,13 @@ def activation(
     return y
 
 
-def dynamic(kernels: ModuleType, x: Tensor, spec: Spec, width: int) -> Tensor:
-    """Quantize each run of `width` values, a multiple of 8, along the last axis with the range that covers it."""
+def dynamic(kernels: ModuleType, x: Tensor, spec: Spec, width: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Quantize each run of `width` values, a multiple of 8, along the last axis with the range that covers it.
+
+    Triton's kernels can cast the result to `dtype`.
+    """
     warn_if_coarse(x.dtype, spec.qmin, spec.qmax)
-    return _dynamic(x if is_dense(x) and x.stride(-1) == 1 else x.contiguous(), (kernels, spec, width))
+    return _dynamic(x if is_dense(x) and x.stride(-1) == 1 else x.contiguous(), (kernels, spec, width, dtype))
 
 
 class _Masked(torch.autograd.Function):
@@ -133,18 +136,18 @@ class _Masked(torch.autograd.Function):
         kernels, ranges, site, clip, observe, in_place = job
         y = x if in_place else torch.empty_like(x)
         ctx.save_for_backward(kernels.activation(x, y, ranges, site, clip, observe, "mask"))
-        ctx.layout = kernels, x.stride()
+        ctx.layout = kernels, x.stride(), x.dtype
         if in_place:
             ctx.mark_dirty(x)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (kernels, strides), (mask,) = ctx.layout, ctx.saved_tensors
+        (kernels, strides, dtype), (mask,) = ctx.layout, ctx.saved_tensors
         # A gradient penalty differentiates the result again, and that is linear in `grad`.
         again = torch.is_grad_enabled()
         source = laid_out(torch.ones_like(grad) if again else grad, strides)
-        result = torch.empty_like(source)
+        result = torch.empty_like(source, dtype=dtype)
         kernels.masked(source, result, mask)
         return grad * result if again else result, None
 
@@ -152,10 +155,10 @@ class _Masked(torch.autograd.Function):
 class _Dynamic(_Masked):
     @staticmethod
     def forward(ctx: Any, x: Tensor, job: tuple[Any, ...]) -> Tensor:
-        kernels, spec, width = job
-        y = torch.empty_like(x)
+        kernels, spec, width, dtype = job
+        y = torch.empty_like(x, dtype=dtype)
         ctx.save_for_backward(kernels.dynamic(x, y, spec, width))
-        ctx.layout = kernels, x.stride()
+        ctx.layout = kernels, x.stride(), x.dtype
         return y
 
 

@@ -65,7 +65,7 @@ def _most_elements(device: torch.device) -> int:
     if device.type == "cpu":
         return 2**21  # malloc maps each larger block afresh, and its page faults cost more than quantizing it
     # A group's gradients all arrive at once. Small groups let ranks exchange some while others are being computed.
-    return 2**23 if distributed.is_distributed() else 2**26
+    return 2**23 if distributed.is_distributed() else 2**28
 
 
 def _groups(members: Iterable[Member]) -> list[Group]:

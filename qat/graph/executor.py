@@ -34,12 +34,18 @@ def apply_own_grid(quantizer: Quantizer, x: Tensor) -> Tensor:
 class Executor(Call):
     """Finds each op's site, and applies its quantizers. Subclasses say what applying one means."""
 
+    skips_idle = False  # whether ops that the config never quantizes may run without being counted
+
     def __init__(self, runtime: Runtime, scope: Scope) -> None:
         super().__init__(runtime, scope)
         self.runtime = runtime
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def operand(self, site: Site, quantizer: Quantizer, x: Tensor) -> Tensor:
+        """An activation on its way into a site."""
+        return self.activation(quantizer, x)
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
@@ -59,6 +65,8 @@ class Executor(Call):
                 )
         else:
             index = ops.INDEX.get(func)
+            if index is not None and self.skips_idle and self.scope and self.runtime.sites.is_idle(self.scope, index):
+                index = None
         if index is None or self.scope is None or self.scope.is_loss:
             return func(*args, **kwargs)
         op = ops.OPS[index]
@@ -124,7 +132,7 @@ class Executor(Call):
     def quantize_operands(self, site: Site, operands: list[Tensor]) -> None:
         for slot, quantizer in site.inputs:
             if slot < len(operands) and operands[slot].is_floating_point():
-                operands[slot] = self.activation(quantizer, operands[slot])
+                operands[slot] = self.operand(site, quantizer, operands[slot])
         bias = None if site.bias_slot is None or site.bias_slot >= len(operands) else operands[site.bias_slot]
         for slot, weight_quantizer in site.weights:
             weight = operands[slot]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -45,6 +46,18 @@ class _Results(NamedTuple):
     quantized: tuple[Tensor, ...]
 
 
+class _Input(NamedTuple):
+    source: Tensor
+    circumstances: tuple[Quantizer, int, torch.dtype, bool]  # with the source's version, the cast and the grad mode
+    quantized: Tensor
+
+
+def _layer_dtype(tensor: Tensor) -> torch.dtype:
+    """What autocast would make of a layer's operand, where a kernel can make that at once."""
+    is_cast = tensor.dtype == torch.float32 and tensor.is_cuda and torch.is_autocast_enabled("cuda")
+    return torch.get_autocast_dtype("cuda") if is_cast else tensor.dtype
+
+
 def _clip_of(op: ops.Op, args: ops.Args, kwargs: ops.Kwargs) -> Clip:
     if op.kind != "hardtanh":
         return _CLIPS.get(op.kind)
@@ -56,6 +69,7 @@ def _clip_of(op: ops.Op, args: ops.Args, kwargs: ops.Kwargs) -> Clip:
 
 class FastTraining(Training):
     shortcuts = SHORTCUTS
+    skips_idle = True
 
     def __init__(self, runtime: Runtime, scope: Scope, observing: bool) -> None:
         super().__init__(runtime, scope, observing)
@@ -65,15 +79,17 @@ class FastTraining(Training):
         self.results: dict[tuple[Group, torch.dtype, bool], _Results | None] = {}
         self.planned = runtime.batches.planned.get(scope.path, {})
         self.used: dict[Member, None] = {}
+        self.last_input: _Input | None = None
 
     def again(self) -> Call:
+        self.last_input = None  # a recomputation must save what its first run saved
         twin = super().again()
         assert isinstance(twin, FastTraining)
         twin.grouped, twin.results = False, {}
         return twin
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
-        self.results = {}
+        self.results, self.last_input = {}, None
         if self.used and self.grouped:
             self.runtime.batches.note(self.path, self.used)
         return super().leave(module, args, kwargs, result)
@@ -103,9 +119,26 @@ class FastTraining(Training):
         return super().run_site(site, op, function, operands, args, kwargs)
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
-        result = (
-            self._dynamic(quantizer, x) if quantizer.table is None else self.fused_activation(quantizer, x, None, False)
-        )
+        if quantizer.table is not None:
+            result = self.fused_activation(quantizer, x, None, False)
+        else:
+            kernels = fused.kernels_for(x)
+            result = None if kernels is None else self._dynamic(kernels, quantizer, x, x.dtype)
+        return super().activation(quantizer, x) if result is None else result
+
+    def operand(self, site: Site, quantizer: Quantizer, x: Tensor) -> Tensor:
+        """Layers that read one tensor in turn, as attention's projections do, share its quantized tokens."""
+        kernels = fused.kernels_for(x) if quantizer.table is None and site.plan.kind in _LAYERS else None
+        if kernels is None:
+            return self.activation(quantizer, x)
+        dtype, last = _layer_dtype(x), self.last_input
+        circumstances = quantizer, torch_private.version(x), dtype, torch.is_grad_enabled()
+        if last is not None and last.source is x and last.circumstances == circumstances:
+            return last.quantized
+        result = self._dynamic(kernels, quantizer, x, dtype)
+        # Two losses can each go back to a leaf, but not through one node. An inference tensor counts no versions.
+        if result is not None and not (x.is_leaf and x.requires_grad) and not x.is_inference():
+            self.last_input = _Input(x, circumstances, result)
         return super().activation(quantizer, x) if result is None else result
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -161,22 +194,21 @@ class FastTraining(Training):
             observe = False
         return fused.activation(kernels, x, grids.ranges, quantizer.start, clip, observe, in_place, grids.learner)
 
-    def _dynamic(self, quantizer: Quantizer, x: Tensor) -> Tensor | None:
-        kernels, spec = fused.kernels_for(x), quantizer.spec
-        if kernels is None or not x.numel() or spec.scale is not None:
+    def _dynamic(self, kernels: ModuleType, quantizer: Quantizer, x: Tensor, dtype: torch.dtype) -> Tensor | None:
+        spec = quantizer.spec
+        if not x.numel() or spec.scale is not None:
             return None
         block = quantizer.block_for(x)
         if block is None or block[-1] % 8 or x.shape[-1] % block[-1] or not fused.supports(spec, False):
             return None
-        return fused.dynamic(kernels, x, spec, block[-1])
+        return fused.dynamic(kernels, x, spec, block[-1], dtype)
 
     def _member(self, site: Site, member: Member, tensor: Tensor) -> Tensor | None:
         """A quantized weight or bias, from the launch that serves its whole group if it has one."""
         if fused.kernels_for(tensor) is None:
             return None
-        dtype, is_layer = tensor.dtype, site.plan.kind in _LAYERS
-        if is_layer and dtype == torch.float32 and tensor.is_cuda and torch.is_autocast_enabled("cuda"):
-            dtype = torch.get_autocast_dtype("cuda")
+        is_layer = site.plan.kind in _LAYERS
+        dtype = _layer_dtype(tensor) if is_layer else tensor.dtype
         if is_layer and self.grouped:
             if torch.is_grad_enabled():
                 self.used[member] = None

@@ -76,6 +76,8 @@ class SiteTable:
         self._borrowed: set[Key] = set()
         self._constant_keys: set[Key] = set()
         self._checked: dict[tuple[str, bool, int], list[Site]] = {}
+        self._idle: dict[tuple[str, int], bool] = {}
+        self._quantized = {key[:2] for key, sites in self.by_key.items() if any(s and not s.is_float for s in sites)}
         self.incomplete = False  # calibration has met an op that is not in the plan
 
     def bind(self, modules: dict[str, nn.Module]) -> None:
@@ -84,6 +86,19 @@ class SiteTable:
                 raise QatError(f"The plan names the module {path!r}, which this model lacks. It is another model's.")
         for site in self.all:
             site.bias = None if site.plan.bias is None else TensorRef(modules, site.plan.bias)
+
+    def is_idle(self, scope: Scope, index: int) -> bool:
+        """Whether an op of the table runs in float wherever this module calls it, planned or not."""
+        idle = self._idle.get((scope.path, index))
+        if idle is None:
+            op = ops.OPS[index]
+            specs = self.config.resolve(scope.path, op.kind)
+            may_be_quantized = (
+                specs.input_activation or specs.output_activation or (scope.path, op.kind) in self._quantized
+            )
+            is_layer = "attention" in op.kind or op.kind == "rnn" or not {"weight", "factor"}.isdisjoint(op.roles)
+            idle = self._idle[scope.path, index] = not (may_be_quantized or is_layer)
+        return idle
 
     def exact(self, key: Key, occurrence: int) -> Site | None:
         """The site planned for this very call, if there is one."""

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import qat
+from qat.backends import fused
 from qat.backends.triton.launch import Kernel
 from qat.graph import runtime_of
 from qat.graph.fast import FastTraining
@@ -181,6 +182,37 @@ def test_a_copy_reads_its_own_tensors():
     for tensor in [*model.parameters(), *runtime_of(model).state.buffers()]:
         tensor.detach().fill_(1)
     assert all(torch.equal(twin(x), expected) for twin in twins for _ in range(2))
+
+
+class Projections(nn.Module):
+    """Three layers read one tensor, which then changes in place before a fourth reads it."""
+
+    def __init__(self, wrap):
+        super().__init__()
+        self.layers, self.wrap = nn.ModuleList(nn.Linear(32, 32) for _ in range(5)), wrap
+
+    def forward(self, x):
+        x = self.layers[0](x).float() * 2
+        y = self.layers[1](x) + self.wrap(self.layers[2], x) + self.layers[3](x)
+        return y if self.wrap is recomputed else y + self.layers[4](x.add_(1))
+
+
+def recomputed(layer, x):
+    return checkpoint(layer, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("autocast", [False, pytest.param(True, marks=needs_gpu)])
+@pytest.mark.parametrize(("wrap", "launches"), [(lambda layer, x: layer(x), 3), (recomputed, 4)])
+def test_layers_that_read_one_tensor_share_its_tokens(wrap, launches, autocast, monkeypatch):
+    x, calls, dynamic = torch.randn(4, 32, device=DEVICE), [], fused.dynamic
+    model = qat.calibrate(qat.prepare(Projections(wrap).to(DEVICE), CONFIGS["tokens"](), (x,)), [x])
+    expected = one_pass(copy.deepcopy(model), x, "torch_builtins", autocast)
+    monkeypatch.setattr(fused, "dynamic", lambda *args: calls.append(None) or dynamic(*args))
+    found = one_pass(model, x, "auto", autocast)
+    assert len(calls) == launches
+    assert torch.equal(found[0], expected[0])
+    for name, grad in expected[1].items():
+        assert grad is None or (found[1][name] - grad).norm() <= (1e-2 if autocast else 1e-5) * grad.norm(), name
 
 
 class TwoHeads(nn.Module):

@@ -192,6 +192,17 @@ def test_dynamic_ranges_cover_each_token(like, spec, width):
     same(x.grad, expected.inside.to(like.dtype))
 
 
+def test_dynamic_ranges_with_a_cast():
+    x, spec = torch.randn(5, 96, device=DEVICE, requires_grad=True), SPECS[1]
+    expected = expect(x, x.detach().abs().amax(1, True) / 127.5, torch.zeros(()), spec.qmin, spec.qmax)
+    grad = torch.randn(5, 96).bfloat16()
+    with qat.set_backend("triton"):
+        y = fused.dynamic(fused.kernels_for(x), x, spec, 96, torch.bfloat16)
+    y.backward(grad.to(DEVICE))
+    same(y, expected.values.bfloat16())
+    same(x.grad, grad.float() * expected.inside)
+
+
 @pytest.mark.parametrize(
     "spec", [*SPECS, Spec(observer="moving_average"), Spec(observer="moving_average", momentum=0.75)]
 )

@@ -245,7 +245,8 @@ def synchronized_batchnorm(folder, device="cpu"):
         devices = [torch.device(device)] * 2
         strategy = DDPStrategy(parallel_devices=devices, process_group_backend="gloo", timeout=TIMEOUT)
         model, data = Normalized(), {"train": loader(16, seed=RANK, gain=1 + RANK), "val": loader(16)}
-        options |= {"strategy": strategy, "accelerator": devices[0].type, "devices": 2, "sync_batchnorm": True}
+        count = 2 if device == "cpu" else 1  # Lightning checks that the machine has so many
+        options |= {"strategy": strategy, "accelerator": devices[0].type, "devices": count, "sync_batchnorm": True}
         with sync_batchnorm_on_cpu() if device == "cpu" else nullcontext():
             quantize = callback("a8w8", *overrides)
             fit(model, quantize, Notes(), *callbacks, use_distributed_sampler=False, max_epochs=2, **data, **options)

@@ -23,11 +23,11 @@ class _Program(NamedTuple):
     steps: int = 1
 
 
-# By job: the program where many elements in a row share their parameters, and the one for short groups.
+# By job: the program where many elements share their parameters, and the one for short groups. The fastest on an H200.
 _PROGRAMS = {
-    "forward": (_Program(4096, 8), _Program(4096, 8)),
-    "observing": (_Program(4096, 4, 4), _Program(1024, 2)),
-    "backward": (_Program(4096, 4, 4), _Program(1024, 2)),
+    "forward": (_Program(2048, 4), _Program(2048, 4)),
+    "observing": (_Program(4096, 4, 4), _Program(2048, 4)),
+    "backward": (_Program(4096, 4, 4), _Program(1024, 4)),
 }
 _SHORT = 128  # elements of the longest group that is not walked
 

@@ -61,8 +61,13 @@ class Kernel:
             with torch.cuda.device(device):
                 return self(programs, *args)
         key: list[Any] = [device]
-        for arg in args[: self.varying]:
-            key += (not arg & 15,) if type(arg) is int else (arg.dtype, not arg.data_ptr() & 15)
+        passed = [*args, *self._tail]
+        for place in range(self.varying):
+            value = args[place]
+            if type(value) is not int:
+                key.append(value.dtype)
+                value = passed[place] = value.data_ptr()  # which spares the launcher a question to the driver
+            key.append(not value & 15)
         try:
             run, stream, function, metadata, _ = self._compiled[tuple(key)]
         except KeyError:
@@ -71,7 +76,7 @@ class Kernel:
             run, stream = compiled.run, triton.runtime.driver.active.get_current_stream
             function, metadata = compiled.function, compiled.packed_metadata
             self._compiled[tuple(key)] = run, stream, function, metadata, compiled
-        run(programs, 1, 1, stream(device), function, metadata, None, None, None, *args, *self._tail)
+        run(programs, 1, 1, stream(device), function, metadata, None, None, None, *passed)
 
     def compile(self, args: tuple[Any, ...], target: Any = None) -> Any:
         """Compile for arguments like `args`. With a `target`, this needs no GPU."""
