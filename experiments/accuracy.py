@@ -31,6 +31,8 @@ FLOAT_RECIPES = {
     "resnet18": Run("resnet18", steps=1500, batch_size=512, lr=3e-3, augment=True, device="cuda"),
     "mobilenet_v2": Run("mobilenet_v2", steps=1500, batch_size=512, lr=5e-3, augment=True, device="cuda"),
 }
+# Steps, batch size and learning rate in the long table.
+FINE_TUNING = {"mobilenet_v2": (4000, 512, 3e-3), "resnet18": (1200, 256, 1e-3)}
 _ALL_8 = "activation:{bits:8},weight:{bits:8}"
 # What keeps 8 bits in the long table. Every other convolution reads its input and its weights at the low width.
 EIGHT_BITS = {
@@ -117,8 +119,9 @@ def mixed(options: argparse.Namespace, results: Results) -> Table:
 
 def long(options: argparse.Namespace, results: Results) -> Table:
     table: Table = {}
-    for start in trained(options, results, "mobilenet_v2", "resnet18"):
-        start = replace(start, steps=options.steps, batch_size=256, splits=("test",))
+    for start in trained(options, results, *FINE_TUNING):
+        steps, batch_size, lr = FINE_TUNING[start.network]
+        start = replace(start, steps=options.steps or steps, batch_size=batch_size, lr=lr, splits=("test",))
         for precision in ("a4w4", "a3w3", "float"):
             overrides = () if precision == "float" else (EIGHT_BITS[start.network],)
             run = replace(start, precision=precision, overrides=overrides)
@@ -156,7 +159,7 @@ def main() -> None:
     parser.add_argument("--data", default="data", help="the folder of Fashion-MNIST; it is downloaded if absent")
     parser.add_argument("--out", type=Path, default=Path("outputs/accuracy"))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=1200, help="of each run in the long table")
+    parser.add_argument("--steps", type=int, help="of each run in the long table, in place of its own")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time, each on one thread")
     options = parser.parse_args()
     logging.basicConfig(format="%(message)s")

@@ -2,9 +2,9 @@
 
     python experiments/language.py --model distilbert/distilgpt2 --text valid.txt --test test.txt
 
-Every run starts from the pretrained model, and takes the same batches for the same steps. Settings are chosen first,
-on the last tenth of --text, which no run trains on. Only the final runs see --test. Needs torchao, and a GPU unless
---lr skips the search and --steps, --batch-size and --scored are small.
+Every run starts from the pretrained model, and takes the same batches for the same steps. The learning rate is chosen
+first, on the last tenth of --text, which no run trains on. Only the final runs see --test. Needs torchao, and a GPU
+unless --steps, --batch-size and --scored are small.
 """
 
 import argparse
@@ -54,6 +54,7 @@ PLAIN = (
     "methods.compensate=false",
     "methods.quantized_share=1",
     "schedule.start=0",
+    "schedule.compensate=null",
 )
 LEARNED = ("weight.observer=mse", "weight.learned=true")
 RANGES = (
@@ -67,10 +68,15 @@ METHODS = (
     ("methods.quantized_share=0.5",),
     ("methods.distill=0.5",),
     ("schedule.start=0.5",),
-    ("schedule.start=0.5", "methods.distill=1"),
     ("schedule.start=0.7", "methods.distill=3"),
-    *((f"schedule.start={start}", "methods.compensate=true") for start in (0, 0.7, 1.0)),
+    ("methods.compensate=true",),
+    *((f"schedule.compensate={point}",) for point in (0.7, 0.85, 1.0)),
 )
+CALIBRATIONS = {
+    "rounded to min-max ranges": (),
+    "calibrated": ("weight.observer=mse",),
+    "calibrated with compensation": ("weight.observer=mse", "methods.compensate=true"),
+}
 
 
 @dataclass(frozen=True)
@@ -87,12 +93,12 @@ class Setup:
 
 @dataclass(frozen=True)
 class Run:
-    tool: str  # float, qat or torchao
+    tool: str  # float, torchao, qat with the preset, or search, which is qat from PLAIN
     lr: float
     seed: int = SEARCH_SEED
     precision: str = "w4g32"
     overrides: Overrides = ()
-    rounded_to: tuple[str, ...] = ()  # precisions that a float run is also measured at, calibrated with `overrides`
+    rounded_to: tuple[str, ...] = ()  # precisions that a float run is also measured at, in each way of CALIBRATIONS
 
 
 @cache
@@ -147,7 +153,8 @@ def perform(setup: Setup, run: Run) -> Scores:
     task = CausalLM(setup.model, lr=run.lr)
     if run.tool == "torchao":
         add_torchao(task.network, run.precision)
-    config = qat.get_config(run.precision, overrides=[*PLAIN, *run.overrides]) if run.tool == "qat" else None
+    overrides = [*PLAIN, *run.overrides] if run.tool == "search" else run.overrides
+    config = None if run.tool in ("float", "torchao") else qat.get_config(run.precision, overrides=overrides)
     trainer = Trainer(
         max_steps=setup.steps,
         devices=1,
@@ -174,8 +181,8 @@ def perform(setup: Setup, run: Run) -> Scores:
     scores = {"trained": perplexity(task, scored)}
     batches = shuffled.to(task.device).split(setup.batch_size)
     for precision in run.rounded_to:
-        for name, overrides in (("rounded", ()), ("calibrated", run.overrides)):
-            config = qat.get_config(precision, overrides=[*PLAIN, *overrides])
+        for name, changes in CALIBRATIONS.items():
+            config = qat.get_config(precision, overrides=[*PLAIN, *changes])
             count = config.schedule.calibration_batches if config.methods.compensate else 1
             twin = qat.prepare(copy.deepcopy(task), config, batches[0])
             scores[f"{name} {precision}"] = perplexity(qat.calibrate(twin, batches[:count]), scored)
@@ -222,13 +229,23 @@ def describe(run: Run) -> str:
     return " ".join(parts)
 
 
-def search(runner: Runner) -> tuple[Run, Run]:
-    """The best float run, and the best qat run at its learning rate. Each round builds on the last one's best."""
-    floats = [Run("float", rate) for rate in RATES]
-    runner.finish(floats)
-    control = min(floats, key=runner.held_out)
+def best_float(runner: Runner, rates: Sequence[float]) -> Run:
+    floats = [Run("float", rate) for rate in rates]
+    if len(floats) > 1:
+        runner.finish(floats)
+        show(runner, floats)
+    return min(floats, key=runner.held_out)
 
-    ranges = [Run("qat", control.lr, overrides=overrides) for overrides in RANGES]
+
+def show(runner: Runner, runs: Iterable[Run]) -> None:
+    print("\n| run | held-out perplexity |\n|---|---|")
+    for run in runs:
+        print(f"| {describe(run)} | {runner.held_out(run):.2f} |")
+
+
+def search(runner: Runner, control: Run) -> None:
+    """What the presets' settings come from. The second round builds on the first one's best."""
+    ranges = [Run("search", control.lr, overrides=overrides) for overrides in RANGES]
     runner.finish(ranges)
     base = min(ranges, key=runner.held_out)
 
@@ -237,39 +254,34 @@ def search(runner: Runner) -> tuple[Run, Run]:
     best = min(methods, key=runner.held_out)
     ours = best if runner.held_out(best) < (1 - LEAST_GAIN) * runner.held_out(base) else base
 
-    print("\n| run | held-out perplexity |\n|---|---|")
-    for run in (*floats, *ranges, *methods):
-        print(f"| {describe(run)} | {runner.held_out(run):.2f} |")
-    print(f"\nChosen: {describe(ours)}\n", flush=True)
-    return control, ours
+    show(runner, (*ranges, *methods))
+    print(f"\nBest: {describe(ours)}\n", flush=True)
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:
     return f"{statistics.mean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}" if values else ""
 
 
-def compare(runner: Runner, control: Run, ours: Run, precisions: Sequence[str]) -> None:
-    control = replace(control, overrides=ours.overrides, rounded_to=tuple(precisions))
-    rows = {
-        name: (
-            replace(ours, precision=name),
-            Run("torchao", control.lr, precision=name) if name in IN_TORCHAO else None,
-        )
-        for name in precisions
-    }
-    runs = [control, *(run for row in rows.values() for run in row if run)]
+def compare(runner: Runner, control: Run, precisions: Sequence[str], overrides: Overrides) -> None:
+    control = replace(control, rounded_to=tuple(precisions))
+    tables: dict[str, dict[str, Run]] = {name: {} for name in precisions}
+    for name, rows in tables.items():
+        preset = Run("qat", control.lr, precision=name, overrides=overrides)
+        if name in IN_TORCHAO:
+            rows["torchao"] = Run("torchao", control.lr, precision=name)
+        if qat.get_config(name, overrides=overrides).schedule.compensate is not None:
+            rows["qat, quantized in every step"] = replace(preset, overrides=(*overrides, "schedule.compensate=null"))
+        rows["qat"] = preset
+    runs = [control, *(run for rows in tables.values() for run in rows.values())]
     runner.finish(replace(run, seed=seed) for run in runs for seed in SEEDS)
 
-    print("\n| precision | float | rounded | calibrated | torchao | qat | the last three win back | | |")
-    print("|---" * 9 + "|")
-    for name, (trained, theirs) in rows.items():
-        floats, rounded, calibrated = (
-            runner.tested(control, measured) for measured in ("trained", f"rounded {name}", f"calibrated {name}")
-        )
-        results = [calibrated, runner.tested(theirs) if theirs else [], runner.tested(trained)]
-        shares = [[100 * (r - q) / (r - f) for f, r, q in zip(floats, rounded, qs, strict=False)] for qs in results]
-        cells = [*map(spread, (floats, rounded, *results)), *(s and spread(s, 0) + "%" for s in shares)]
-        print(f"| {name} | {' | '.join(cell or '' for cell in cells)} |")
+    for name, rows in tables.items():
+        results = {f"that model, {way}": runner.tested(control, f"{way} {name}") for way in CALIBRATIONS}
+        floats, rounded = runner.tested(control), next(iter(results.values()))
+        print(f"\n| {name} | test perplexity | won back, % |\n|---|---|---|\n| float | {spread(floats)} | |")
+        for row, values in (results | {row: runner.tested(run) for row, run in rows.items()}).items():
+            shares = [100 * (r - q) / (r - f) for f, r, q in zip(floats, rounded, values, strict=False)]
+            print(f"| {row} | {spread(values)} | {spread(shares, 0)} |")
 
 
 def main() -> None:
@@ -282,24 +294,25 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--sequence-length", type=int, default=256)
     parser.add_argument("--scored", type=int, help="score each seed on so many random sequences, not on all")
-    parser.add_argument("--lr", type=float, help="skip the search, and take this rate and --overrides")
-    parser.add_argument("--overrides", nargs="+", default=[], help="of qat's runs, with --lr")
+    parser.add_argument("--rates", type=float, nargs="+", default=RATES, help="all runs take the best one for float")
+    parser.add_argument("--search", action="store_true", help="also try other settings of qat, on held-out text")
+    parser.add_argument("--overrides", nargs="+", default=[], help="of the presets")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--workers", type=int, default=8, help="runs at once; each takes about 7 GB with distilgpt2")
     parser.add_argument("--results", type=Path, default=Path("outputs/language.jsonl"))
     arguments = vars(parser.parse_args())
     results, workers, precisions = map(arguments.pop, ("results", "workers", "precisions"))
-    lr, overrides = arguments.pop("lr"), tuple(arguments.pop("overrides"))
-    if overrides and lr is None:
-        parser.error("--overrides needs --lr")
+    rates, searches, overrides = map(arguments.pop, ("rates", "search", "overrides"))
     for text in (arguments["text"], arguments["test"]):
         if not Path(text).is_file():
             parser.error(f"there is no file {text}")
     results.parent.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         runner = Runner(Setup(**arguments), results, pool)
-        runs = search(runner) if lr is None else (Run("float", lr), Run("qat", lr, overrides=overrides))
-        compare(runner, *runs, precisions)
+        control = best_float(runner, rates)
+        if searches:
+            search(runner, control)
+        compare(runner, control, precisions, tuple(overrides))
 
 
 if __name__ == "__main__":

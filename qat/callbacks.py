@@ -18,7 +18,7 @@ from qat.config import QuantConfig, get_config
 from qat.errors import QatError, QatWarning
 from qat.graph import Runtime, runtime_of, state
 from qat.graph.inputs import prepared_runtime
-from qat.lightning import calibration, companions
+from qat.lightning import calibration, companions, late_rounding
 from qat.lightning.clock import Clock, length_is_known
 from qat.lightning.norms import Norms
 from qat.lightning.resume import Bookmark
@@ -69,6 +69,7 @@ class QuantizationAwareTraining(Callback):
         self._clock: Clock | None = None
         self._bookmark = Bookmark()
         self._started = False  # the warm-up is over
+        self._rounds_late: bool | None = None  # `schedule.compensate` is still to come; None until that is known
         self._mid_step = False  # gradients are being accumulated
         self._step_before = 0
         self._optimizer_stepped = False
@@ -163,7 +164,8 @@ class QuantizationAwareTraining(Callback):
         companions.keep_averages_float(trainer)
         runtime = self._own_runtime(pl_module)
         if runtime is not None:
-            state.reconfigure(runtime, with_widths_of(self.config, runtime.config))
+            config = with_widths_of(self.config, runtime.config)
+            state.reconfigure(runtime, late_rounding.as_rounded(config, runtime.config))
         self._started &= runtime is not None
         if not pl_module.automatic_optimization:
             # `global_step` misses the steps of `self.optimizers(use_pl_optimizer=False)`.
@@ -196,23 +198,28 @@ class QuantizationAwareTraining(Callback):
         clock = self._clock = self._clock or Clock.starting_now(trainer, batch_idx)
         schedule = self.config.schedule
         if not self._started:
-            # A share of the run always arrives: `start: 1.0` means the last step.
-            is_due = clock.reached(schedule.start, trainer, batch_idx) or (
-                schedule.start.unit == "fraction" and clock.is_last_step(trainer, batch_idx)
-            )
-            if not is_due or self._mid_step:
+            if not clock.is_due(schedule.start, trainer, batch_idx) or self._mid_step:
                 self._warm_up(pl_module)
                 return
             self._start(trainer, pl_module, batch)
 
         only_calibrates = self.config.mode == "calibrate"
         trainer.should_stop |= only_calibrates
-        freeze_norms = None
+        freeze_norms, runtime = None, prepared_runtime(pl_module)
         if not self._mid_step:
-            runtime = prepared_runtime(pl_module)
+            self._round_if_due(trainer, runtime, clock, batch, batch_idx)
             runtime.frozen = only_calibrates or clock.reached(schedule.freeze_ranges, trainer, batch_idx)
             freeze_norms = only_calibrates or clock.reached(schedule.freeze_batchnorm, trainer, batch_idx)
         self._norms.before_batch(trainer, batch, freeze_norms)
+        runtime.trains_in_float = bool(self._rounds_late)
+
+    def _round_if_due(self, trainer: Trainer, runtime: Runtime, clock: Clock, batch: Any, batch_idx: int) -> None:
+        is_due = clock.is_due(self.config.schedule.compensate, trainer, batch_idx)
+        if self._rounds_late is None:
+            self._rounds_late = late_rounding.is_ahead(trainer, runtime, self.config, is_due)
+        if self._rounds_late and is_due:
+            late_rounding.round_now(trainer, runtime, self.calibration_data, batch)
+            self._rounds_late = False
 
     def _warm_up(self, pl_module: LightningModule) -> None:
         if runtime_of(pl_module) is not None:
@@ -252,6 +259,8 @@ class QuantizationAwareTraining(Callback):
     ) -> None:
         if self._clock is None:
             return
+        if self._started:
+            prepared_runtime(pl_module).trains_in_float = False
         if trainer.is_last_batch:
             self._clock.epoch_length = batch_idx + 1
         self._mid_step = trainer.global_step == self._step_before and not self._optimizer_stepped
@@ -279,6 +288,12 @@ class QuantizationAwareTraining(Callback):
         self._let_go(pl_module)
         if (runtime := runtime_of(pl_module)) is not None:
             runtime.log_nonfinite()
+            if self._rounds_late:
+                message = (
+                    "The run ended before schedule.compensate, so the weights were trained in float, and have only "
+                    "their nearest codes. Resume it, or set schedule.compensate=null to train quantized throughout."
+                )
+                warnings.warn(message, QatWarning, stacklevel=2)
         elif self.config.enabled:
             message = "The run ended before schedule.start, so the model and its checkpoints are still float."
             warnings.warn(message, QatWarning, stacklevel=2)
@@ -291,7 +306,7 @@ class QuantizationAwareTraining(Callback):
         for hook in self._hooks:
             hook.remove()
         if self._started and (runtime := runtime_of(pl_module)) is not None:
-            runtime.frozen = False
+            runtime.frozen = runtime.trains_in_float = False
         if self.capture:
             from qat import capture
 

@@ -5,3 +5,5 @@ preset:
   weight:
     bits: 2
     zero_point_shift: 0.5 # the levels are -1.5, -0.5, 0.5 and 1.5 steps
+  schedule:
+    compensate: null

@@ -4,3 +4,5 @@ base: w4g32
 preset:
   weight:
     bits: 3
+  schedule:
+    compensate: null

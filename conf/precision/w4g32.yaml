@@ -11,6 +11,8 @@ preset:
     learned: true
   methods:
     range_lr: 3.0e-3
+  schedule:
+    compensate: 0.85
   rules:
     - op: embedding
       skip: true

@@ -97,6 +97,7 @@ class Schedule:
     calibration_batches: int = 16
     freeze_ranges: Point | None = Point(0.9, "fraction")
     freeze_batchnorm: Point | None = Point(0.9, "fraction")
+    compensate: Point | None = None  # training passes run in float until here, then the weights are rounded for good
 
     def __post_init__(self) -> None:
         if self.calibration_batches < 0:

@@ -180,6 +180,9 @@ def reconfigure(runtime: Runtime, config: QuantConfig) -> None:
     changed, runtime.config = config.methods != runtime.config.methods, config
     if changed:
         kept = {key: value for key, value in runtime.state.state_dict().items() if not key.startswith("methods.")}
+        held = [table.is_held and config.methods.compensate for table in runtime.tables]
         runtime.adopt(runtime.flow, runtime.plan)
+        for table, is_held in zip(runtime.tables, held, strict=True):
+            table.is_held = is_held
         runtime.state.load_state_dict(kept, strict=False)
         runtime.read_known()

@@ -36,7 +36,12 @@ class Clock:
             now = self._fraction(trainer, trainer.global_step, batch_idx)
         return now + _ROUNDING >= point.value
 
-    def is_last_step(self, trainer: Trainer, batch_idx: int) -> bool:
+    def is_due(self, point: Point | None, trainer: Trainer, batch_idx: int) -> bool:
+        """As `reached`, but a share of the run always arrives: 1.0 means the last step."""
+        is_share = point is not None and point.unit == "fraction"
+        return self.reached(point, trainer, batch_idx) or (is_share and self._is_last_step(trainer, batch_idx))
+
+    def _is_last_step(self, trainer: Trainer, batch_idx: int) -> bool:
         after = batch_idx + trainer.accumulate_grad_batches
         return self._fraction(trainer, trainer.global_step + 1, after) + _ROUNDING >= 1
 

@@ -9,9 +9,9 @@ import logging
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,12 +36,20 @@ logger = logging.getLogger("qat")
 _DAMPING = 0.05  # of the inputs' mean power: keeps a few batches from being taken for all there is
 _GRAM_ELEMENTS = 2**28  # held at once; a larger model takes several passes over the batches
 _COLUMNS = 128  # whose debts are found in one matrix product
+_TEAM_ELEMENTS = 2**25  # of the weights that are rounded side by side
+
+
+class _Layer(NamedTuple):
+    quantizer: WeightQuantizer
+    weight: Tensor  # a view of its parameter
+    gram: Tensor  # of its inputs, for each group of a convolution
 
 
 class Compensation(Method):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()
         self.tables = runtime.tables
+        self.has_spoken = False
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor([table.is_held for table in self.tables], dtype=torch.bool)
@@ -52,29 +60,41 @@ class Compensation(Method):
 
     @torch.no_grad()
     def after_calibration(self, runtime: Runtime, runs: Sequence[Run]) -> None:
+        self.has_spoken = True
         if any(table.is_held for table in self.tables):
             return
         if any(map(torch_private.is_sharded, runtime.model.parameters())):
             raise QatError("Compensation rewrites whole weights, which FSDP lacks. Set methods.compensate=false.")
-        done = set()
+        done: set[WeightQuantizer] = set()
         for part in _parts(_candidates(runtime)):
-            for quantizer, weight, gram in _watch(runtime, part, runs):
-                with torch.autocast(weight.device.type, enabled=False):
-                    weight.copy_(_rounded(quantizer, weight, gram))
-                distributed.take_from_first_rank([weight])
-                done.add(quantizer)
+            for team in _teams(_watch(runtime, part, runs)):
+                with torch.autocast(runtime.device.type, enabled=False):
+                    _rewrite(team)
+                done.update(layer.quantizer for layer in team)
         for table in self.tables:
             table.is_held = any(quantizer.table is table for quantizer in done)
         logger.info("Compensation rounded %d of %d weights.", len(done), len(runtime.weights))
 
-        # An embedding reads one row at a time, so its nearest codes are its best.
-        applied = {q: None for site in runtime.sites.all if site.plan.kind != "embedding" for _, q in site.weights}
-        if left := [quantizer.name for quantizer in applied if quantizer not in done]:
+        if left := [quantizer.name for quantizer in left_out(runtime, done)]:
             message = (
                 f"methods.compensate leaves out {len(left)} weights, such as {left[0]}. It takes only parameters that "
                 "linear layers and convolutions alone read, and that have a stored range."
             )
             warnings.warn(message, QatWarning, stacklevel=2)
+
+    def after_step(self, runtime: Runtime) -> None:
+        if not self.has_spoken and not any(table.is_held for table in self.tables):
+            message = "methods.compensate has rounded no weight: it acts in qat.calibrate. Call that before training."
+            warnings.warn(message, QatWarning, stacklevel=2)
+        self.has_spoken = True
+
+
+def left_out(runtime: Runtime, taken: Container[WeightQuantizer] | None = None) -> list[WeightQuantizer]:
+    """The weights that compensation could serve and that are not among `taken`; by default, those that it can take."""
+    taken = _candidates(runtime) if taken is None else taken
+    # An embedding reads one row at a time, so its nearest codes are its best.
+    applied = {q: None for site in runtime.sites.all if site.plan.kind != "embedding" for _, q in site.weights}
+    return [quantizer for quantizer in applied if quantizer not in taken]
 
 
 def _is_supported(site: Site, runtime: Runtime) -> bool:
@@ -172,10 +192,8 @@ def _patches(x: Tensor, weight: Tensor, conv: Callable[..., Any], args: ops.Args
     return patches.transpose(0, 1).reshape(channels // weight.shape[1], weight[0].numel(), -1).mT
 
 
-def _watch(
-    runtime: Runtime, parameters: dict[WeightQuantizer, Tensor], runs: Sequence[Run]
-) -> Iterator[tuple[WeightQuantizer, Tensor, Tensor]]:
-    """Each weight that some rank has used, as a view of its parameter, and the Gram matrices of its inputs."""
+def _watch(runtime: Runtime, parameters: dict[WeightQuantizer, Tensor], runs: Sequence[Run]) -> Iterator[_Layer]:
+    """Each weight that some rank has used."""
     grams: dict[WeightQuantizer, Any] = defaultdict(int)
     places: dict[WeightQuantizer, Any] = {}
     for run in runs:
@@ -189,22 +207,42 @@ def _watch(
             width = math.prod(quantizer.shape) // quantizer.channel_count
             gram = torch.zeros(groups, width, width, dtype=torch.float32, device=parameter.device)
             distributed.reduce([(gram.add_(grams.pop(quantizer, 0)), "sum")])
-            yield quantizer, parameter.as_strided(quantizer.shape, strides, offset), gram
+            yield _Layer(quantizer, parameter.as_strided(quantizer.shape, strides, offset), gram)
 
 
-def _rounded(quantizer: WeightQuantizer, weight: Tensor, gram: Tensor) -> Tensor:
-    axis = quantizer.weight_plan.layout.output_axes[0]
+def _teams(layers: Iterable[_Layer]) -> Iterator[list[_Layer]]:
+    """Layers of one shape and spec are rounded side by side, since the time goes into launches for each input."""
+    teams: dict[Any, list[_Layer]] = defaultdict(list)
+    for layer in layers:
+        kind = layer.quantizer.spec, layer.weight.numel(), layer.gram.shape
+        if (len(teams[kind]) + 1) * layer.weight.numel() > _TEAM_ELEMENTS and teams[kind]:
+            yield teams.pop(kind)
+        teams[kind].append(layer)
+    yield from teams.values()
 
-    def by_input(tensor: Tensor) -> Tensor:
-        """[group, input, output], from the weight's shape or from one value for each block of it."""
+
+def _by_input(layer: _Layer) -> list[Tensor]:
+    """The tensor that the range covers, its scale and its offset, each as [group, input, output]."""
+    quantizer, weight, gram = layer
+    axis, found = quantizer.weight_plan.layout.output_axes[0], []
+    for tensor in (quantizer.scaled(weight.float()), *quantizer.parameters()):
         for index, size in enumerate(quantizer.block or ()):
             tensor = tensor.repeat_interleave(size, index) if tensor.shape[index] < weight.shape[index] else tensor
-        return tensor.expand(weight.shape).movedim(axis, 0).reshape(len(gram), -1, gram.shape[1]).mT
+        found.append(tensor.expand(weight.shape).movedim(axis, 0).reshape(len(gram), -1, gram.shape[1]).mT)
+    return found
 
-    target, scale, offset = map(by_input, (quantizer.scaled(weight.float()), *quantizer.parameters()))
-    rounded = _round_in_turn(target, scale, offset, gram, quantizer.spec)
-    rounded = rounded.mT.reshape(weight.movedim(axis, 0).shape).movedim(0, axis)
-    return rounded if quantizer.multiplier is None else unscale(rounded, quantizer.multiplier, weight.float())
+
+def _rewrite(team: list[_Layer]) -> None:
+    target, scale, offset = map(torch.cat, zip(*map(_by_input, team), strict=True))
+    grams = torch.cat([layer.gram for layer in team])
+    results = _round_in_turn(target, scale, offset, grams, team[0].quantizer.spec).chunk(len(team))
+    for (quantizer, weight, _), rounded in zip(team, results, strict=True):
+        axis = quantizer.weight_plan.layout.output_axes[0]
+        rounded = rounded.mT.reshape(weight.movedim(axis, 0).shape).movedim(0, axis)
+        weight.copy_(
+            rounded if quantizer.multiplier is None else unscale(rounded, quantizer.multiplier, weight.float())
+        )
+        distributed.take_from_first_rank([weight])
 
 
 def _round_in_turn(weight: Tensor, scale: Tensor, offset: Tensor, gram: Tensor, spec: Spec) -> Tensor:

@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 from qat.config.rules import covers
 from qat.errors import ConfigError, QatError
 from qat.graph.scopes import scope_of
+from qat.tasks.checks import require_whole
 
 
 class LowRankUpdate(nn.Module):
@@ -34,8 +35,7 @@ def add_lora(model: nn.Module, rank: int, *, alpha: float | None = None, layers:
         alpha: The update is scaled by alpha / rank. By default, twice the rank.
         layers: Module patterns, as in a precision's rules. By default, all linear layers but the output head.
     """
-    if type(rank) is not int or rank < 1:
-        raise ConfigError(f"The LoRA rank must be a whole number of at least 1, not {rank!r}.")
+    require_whole("The LoRA rank", rank, 1)
     if alpha is not None and not (isinstance(alpha, int | float) and alpha > 0):
         raise ConfigError(f"The LoRA alpha must be a number above 0, not {alpha!r}.")
     if scope_of(model) is not None:

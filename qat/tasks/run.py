@@ -206,9 +206,10 @@ def _conclude(job: Job, data: LightningDataModule, headline: Headline, steps: li
     }
     if isinstance(data, ImageFolder):
         found["classes"] = data.classes  # without them, nobody could read the exported model's outputs
-    if job.precision.enabled and job.precision.methods.compensate:
-        found["notes"].append("methods.compensate rounds the weights themselves, so SQNR leaves out their rounding.")
-    if job.precision.methods.average_bits is not None and (runtime := runtime_of(module)):
+    runtime = runtime_of(module)
+    if runtime and runtime.config.enabled and runtime.config.methods.compensate:
+        found["notes"].append("Compensation rounds the weights themselves, so SQNR leaves out their rounding.")
+    if job.precision.methods.average_bits is not None and runtime:
         write_yaml(job.folder / _WIDTHS, runtime.config.to_dict())
         found["files"]["precision"] = _WIDTHS
     # Written before and after the two steps that can still fail.

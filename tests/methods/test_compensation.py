@@ -45,6 +45,16 @@ def test_the_codes_are_those_of_solving_anew_after_each_column(group):
     torch.testing.assert_close(layer.weight, one_at_a_time(before, torch.cat(batches), scale))
 
 
+def test_layers_of_one_shape_get_the_codes_that_each_would_get_alone():
+    model, batches = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3))), correlated(64, 16)
+    plain, x = copy.deepcopy(model).requires_grad_(False), torch.cat(batches)
+    calibrated(model, config(), batches)
+    for index, layer in enumerate(plain):
+        scale = scales(model)[f"{index}.weight"].expand(16, 16).double()
+        torch.testing.assert_close(model[index].weight, one_at_a_time(layer.weight, x, scale))
+        x = layer(x)
+
+
 def test_a_convolution_is_rounded_as_the_linear_layers_of_its_groups():
     layer, batches = nn.Conv2d(4, 6, (3, 2), 2, (1, 0), (1, 2), groups=2), correlated(8, 4, 9, 9, axis=1)
     before = layer.weight.detach().flatten(1).clone()
@@ -129,9 +139,10 @@ def test_the_weights_grids_stay_through_training_loading_and_another_calibration
         assert not torch.equal(twin.head.weight, weight)
 
 
-def test_ranges_that_no_calibration_has_set_still_move():
+def test_without_calibration_it_warns_and_the_ranges_still_move():
     batches = images()
-    model = train(qat.prepare(Residual(), config(), batches[0]), batches[:1])
+    with pytest.warns(qat.QatWarning, match="has rounded no weight"):
+        model = train(qat.prepare(Residual(), config(), batches[0]), batches[:1])
     first = scales(model)["head.weight"]
     assert not torch.equal(scales(train(model, batches))["head.weight"], first)
 
