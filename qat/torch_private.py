@@ -30,8 +30,8 @@ WRAPPED_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 def own_tensor(module: nn.Module, name: str) -> Tensor | None:
     """The parameter or buffer `name` of this very module, without running a parametrization."""
-    parameter = module._parameters.get(name)
-    return module._buffers.get(name) if parameter is None else parameter
+    parameters = module._parameters
+    return parameters[name] if name in parameters else module._buffers.get(name)
 
 
 def is_stateless_leaf(module: nn.Module) -> bool:
@@ -166,7 +166,10 @@ will_reach = torch._C._will_engine_execute_node  # whether the running backward 
 
 def version(tensor: Tensor) -> int:
     """How often the tensor has been written in place. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
 
 
 def is_stored(tensor: Tensor) -> bool:

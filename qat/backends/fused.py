@@ -65,9 +65,14 @@ def laid_out(grad: Tensor, strides: tuple[int, ...]) -> Tensor:
     if not grad.data_ptr():  # autograd's zeros, as from `sgn`, have no memory
         return torch.empty_strided(grad.shape, strides, dtype=grad.dtype, device=grad.device).zero_()
     own = grad.stride()
-    if own == strides or all(a == b or size == 1 for a, b, size in zip(own, strides, grad.shape, strict=True)):
+    if own == strides or _same_order(grad.shape, own, strides):
         return grad
     return grad.new_empty_strided(grad.shape, strides).copy_(grad)
+
+
+@functools.lru_cache(maxsize=4096)
+def _same_order(shape: torch.Size, strides: tuple[int, ...], others: tuple[int, ...]) -> bool:
+    return all(a == b or size == 1 for a, b, size in zip(strides, others, shape, strict=True))
 
 
 def gradient_sums(learner: torch.autograd.graph.Node, spec: Spec) -> int:

@@ -78,9 +78,9 @@ def _expression(code: CodeType, position: Position) -> str:
     return "".join(b"".join(lines).decode(errors="replace").split())[:MAX_LENGTH]
 
 
-def running() -> CallSite:
-    """The innermost call that user code made within the current scope."""
-    frame: FrameType | None = sys._getframe(1)
+def running(own_frames: int = 1) -> CallSite:
+    """The innermost call that user code made within the current scope. So many callers are known to be ours."""
+    frame: FrameType | None = sys._getframe(1 + own_frames)
     while frame is not None:
         code = frame.f_code
         sites = (_known.get(id(code)) or _classify(code))[1]

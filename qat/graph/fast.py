@@ -45,6 +45,11 @@ class _Results(NamedTuple):
     versions: list[int]
     quantized: tuple[Tensor, ...]
 
+    def of(self, position: int, tensor: Tensor) -> Tensor | None:
+        """The result at `position`, if it was made from `tensor` as that is now."""
+        is_current = self.sources[position] is tensor and self.versions[position] == torch_private.version(tensor)
+        return self.quantized[position] if is_current else None
+
 
 class _Input(NamedTuple):
     source: Tensor
@@ -205,28 +210,25 @@ class FastTraining(Training):
 
     def _member(self, site: Site, member: Member, tensor: Tensor) -> Tensor | None:
         """A quantized weight or bias, from the launch that serves its whole group if it has one."""
-        if fused.kernels_for(tensor) is None:
-            return None
-        is_layer = site.plan.kind in _LAYERS
+        is_layer, has_grad = site.plan.kind in _LAYERS, torch.is_grad_enabled()
         dtype = _layer_dtype(tensor) if is_layer else tensor.dtype
-        if is_layer and self.grouped:
-            if torch.is_grad_enabled():
-                self.used[member] = None
-            place = self.planned.get(member)
-            if place is not None and (result := self._take(*place, tensor, dtype, keep=True)) is not None:
-                return result
-        group = self.runtime.batches.alone(member)
-        return None if group is None else self._take(group, 0, tensor, dtype, keep=False)
-
-    def _take(self, group: Group, position: int, tensor: Tensor, dtype: torch.dtype, keep: bool) -> Tensor | None:
-        key = group, dtype, torch.is_grad_enabled()
-        results = self.results.get(key)
-        if results is None:
-            results = self._launch(group, dtype)
-            self.results[key] = results if keep else None
-        if results is None or results.sources[position] is not tensor:
+        place = self.planned.get(member) if is_layer and self.grouped else None
+        results = None if place is None else self.results.get((place[0], dtype, has_grad))
+        if results is None and fused.kernels_for(tensor) is None:
             return None
-        return results.quantized[position] if results.versions[position] == torch_private.version(tensor) else None
+        if is_layer and self.grouped and has_grad:
+            self.used[member] = None
+        if place is not None:
+            if results is None:
+                results = self.results[place[0], dtype, has_grad] = self._launch(place[0], dtype)
+            if results is not None and (result := results.of(place[1], tensor)) is not None:
+                return result
+        group = None if fused.kernels_for(tensor) is None else self.runtime.batches.alone(member)
+        if group is None:
+            return None
+        self.results[group, dtype, has_grad] = None  # a captured pass keeps the groups that it finds here
+        results = self._launch(group, dtype)
+        return None if results is None else results.of(0, tensor)
 
     def _launch(self, group: Group, dtype: torch.dtype) -> _Results | None:
         grids, sources = self._grids_of(group.table), group.tensors()

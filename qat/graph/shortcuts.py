@@ -72,12 +72,13 @@ def _run(
         return None
     if scope.replaced is not None or type(module).forward is not forward:
         return None
+    table = call.runtime.sites
     with torch_private.without_modes():
-        if kind is None:
+        if kind is None or (scope.path, kind) in table.passive:
             return forward(module, args[0])
-        key = scope.path, kind, "" if torch_private.own_parameters(module) else callsites.running().expression
-        sites, occurrence = call.runtime.sites.by_key.get(key), call.counts.get(key, 0)
-        site = sites[min(occurrence, len(sites) - 1)] if sites else None
+        key = scope.path, kind, "" if torch_private.own_parameters(module) else callsites.running(2).expression
+        sites, occurrence = table.by_key.get(key), call.counts.get(key, 0)
+        site = (sites[occurrence] if occurrence < len(sites) else sites[-1]) if sites else None
         if site is None or site.is_float or not args[0].is_floating_point():
             return None
         result = run_site(call, site, module, args[0])

@@ -78,6 +78,11 @@ class SiteTable:
         self._checked: dict[tuple[str, bool, int], list[Site]] = {}
         self._idle: dict[tuple[str, int], bool] = {}
         self._quantized = {key[:2] for key, sites in self.by_key.items() if any(s and not s.is_float for s in sites)}
+        # Folded norms whose output a later op quantizes. Training has nothing to do at these.
+        norms = [(key, site) for key, sites in self.by_key.items() for site in sites if site and site.folded_into]
+        self.passive = {
+            key[:2] for key, site in norms if len(self.by_key[key]) == 1 and not (site.output or site.inputs)
+        }
         self.incomplete = False  # calibration has met an op that is not in the plan
 
     def bind(self, modules: dict[str, nn.Module]) -> None:
