@@ -32,7 +32,7 @@ FLOAT_RECIPES = {
     "mobilenet_v2": Run("mobilenet_v2", steps=1500, batch_size=512, lr=5e-3, augment=True, device="cuda"),
 }
 # Steps, batch size and learning rate in the long table.
-FINE_TUNING = {"mobilenet_v2": (4000, 512, 3e-3), "resnet18": (1200, 256, 1e-3)}
+FINE_TUNING = {"mobilenet_v2": (3000, 512, 3e-3), "resnet18": (1200, 256, 1e-3)}
 _ALL_8 = "activation:{bits:8},weight:{bits:8}"
 # What keeps 8 bits in the long table. Every other convolution reads its input and its weights at the low width.
 EIGHT_BITS = {

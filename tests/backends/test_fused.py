@@ -194,7 +194,7 @@ def test_dynamic_ranges_cover_each_token(like, spec, width):
 
 def test_dynamic_ranges_with_a_cast():
     x, spec = torch.randn(5, 96, device=DEVICE, requires_grad=True), SPECS[1]
-    expected = expect(x, x.detach().abs().amax(1, True) / 127.5, torch.zeros(()), spec.qmin, spec.qmax)
+    expected = expect(x, x.detach().cpu().abs().amax(1, True) / 127.5, torch.zeros(()), spec.qmin, spec.qmax)
     grad = torch.randn(5, 96).bfloat16()
     with qat.set_backend("triton"):
         y = fused.dynamic(fused.kernels_for(x), x, spec, 96, torch.bfloat16)
