@@ -165,7 +165,7 @@ class QuantizationAwareTraining(Callback):
         runtime = self._own_runtime(pl_module)
         if runtime is not None:
             config = with_widths_of(self.config, runtime.config)
-            state.reconfigure(runtime, late_rounding.as_rounded(config, runtime.config))
+            state.reconfigure(runtime, late_rounding.going_on(config, runtime.config, self._started))
         self._started &= runtime is not None
         if not pl_module.automatic_optimization:
             # `global_step` misses the steps of `self.optimizers(use_pl_optimizer=False)`.
@@ -207,18 +207,18 @@ class QuantizationAwareTraining(Callback):
         trainer.should_stop |= only_calibrates
         freeze_norms, runtime = None, prepared_runtime(pl_module)
         if not self._mid_step:
-            self._round_if_due(trainer, runtime, clock, batch, batch_idx)
+            self._round_if_due(trainer, runtime, clock, batch_idx)
             runtime.frozen = only_calibrates or clock.reached(schedule.freeze_ranges, trainer, batch_idx)
             freeze_norms = only_calibrates or clock.reached(schedule.freeze_batchnorm, trainer, batch_idx)
         self._norms.before_batch(trainer, batch, freeze_norms)
         runtime.trains_in_float = bool(self._rounds_late)
 
-    def _round_if_due(self, trainer: Trainer, runtime: Runtime, clock: Clock, batch: Any, batch_idx: int) -> None:
+    def _round_if_due(self, trainer: Trainer, runtime: Runtime, clock: Clock, batch_idx: int) -> None:
         is_due = clock.is_due(self.config.schedule.compensate, trainer, batch_idx)
         if self._rounds_late is None:
             self._rounds_late = late_rounding.is_ahead(trainer, runtime, self.config, is_due)
         if self._rounds_late and is_due:
-            late_rounding.round_now(trainer, runtime, self.calibration_data, batch)
+            late_rounding.round_now(trainer, runtime, self.calibration_data)
             self._rounds_late = False
 
     def _warm_up(self, pl_module: LightningModule) -> None:

@@ -172,6 +172,11 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
+def saving_is_hooked() -> bool:
+    """Whether what autograd saves goes through hooks, as under activation checkpointing or offloading."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
+
+
 def is_stored(tensor: Tensor) -> bool:
     """Whether a kernel may work on the tensor's memory: it has some, and nothing traces or transforms the ops."""
     return not (

@@ -126,13 +126,16 @@ def activation(
     return y
 
 
-def dynamic(kernels: ModuleType, x: Tensor, spec: Spec, width: int, dtype: torch.dtype | None = None) -> Tensor:
+def dynamic(
+    kernels: ModuleType, x: Tensor, spec: Spec, width: int, dtype: torch.dtype | None = None, shared: bool = False
+) -> Tensor:
     """Quantize each run of `width` values, a multiple of 8, along the last axis with the range that covers it.
 
-    Triton's kernels can cast the result to `dtype`.
+    Triton's kernels can cast the result to `dtype`. A `shared` result may be differentiated by each of its readers in
+    turn, so its mask is kept for as long as its graph.
     """
     warn_if_coarse(x.dtype, spec.qmin, spec.qmax)
-    return _dynamic(x if is_dense(x) and x.stride(-1) == 1 else x.contiguous(), (kernels, spec, width, dtype))
+    return _dynamic(x if is_dense(x) and x.stride(-1) == 1 else x.contiguous(), (kernels, spec, width, dtype, shared))
 
 
 class _Masked(torch.autograd.Function):
@@ -148,7 +151,7 @@ class _Masked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (kernels, strides, dtype), (mask,) = ctx.layout, ctx.saved_tensors
+        (kernels, strides, dtype), (mask,) = ctx.layout, getattr(ctx, "kept", None) or ctx.saved_tensors
         # A gradient penalty differentiates the result again, and that is linear in `grad`.
         again = torch.is_grad_enabled()
         source = laid_out(torch.ones_like(grad) if again else grad, strides)
@@ -160,9 +163,13 @@ class _Masked(torch.autograd.Function):
 class _Dynamic(_Masked):
     @staticmethod
     def forward(ctx: Any, x: Tensor, job: tuple[Any, ...]) -> Tensor:
-        kernels, spec, width, dtype = job
+        kernels, spec, width, dtype, shared = job
         y = torch.empty_like(x, dtype=dtype)
-        ctx.save_for_backward(kernels.dynamic(x, y, spec, width))
+        mask = kernels.dynamic(x, y, spec, width)
+        if shared:
+            ctx.kept = (mask,)
+        else:
+            ctx.save_for_backward(mask)
         ctx.layout = kernels, x.stride(), x.dtype
         return y
 

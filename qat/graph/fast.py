@@ -53,7 +53,9 @@ class _Results(NamedTuple):
 
 class _Input(NamedTuple):
     source: Tensor
-    circumstances: tuple[Quantizer, int, torch.dtype, bool]  # with the source's version, the cast and the grad mode
+    circumstances: tuple[
+        Quantizer, int, torch.dtype, bool
+    ]  # with the source's version, the cast, and if it needs a graph
     quantized: Tensor
 
 
@@ -87,10 +89,9 @@ class FastTraining(Training):
         self.last_input: _Input | None = None
 
     def again(self) -> Call:
-        self.last_input = None  # a recomputation must save what its first run saved
         twin = super().again()
         assert isinstance(twin, FastTraining)
-        twin.grouped, twin.results = False, {}
+        twin.grouped, twin.results, twin.last_input = False, {}, None
         return twin
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
@@ -128,7 +129,7 @@ class FastTraining(Training):
             result = self.fused_activation(quantizer, x, None, False)
         else:
             kernels = fused.kernels_for(x)
-            result = None if kernels is None else self._dynamic(kernels, quantizer, x, x.dtype)
+            result = None if kernels is None else self._dynamic(kernels, quantizer, x, x.dtype, False)
         return super().activation(quantizer, x) if result is None else result
 
     def operand(self, site: Site, quantizer: Quantizer, x: Tensor) -> Tensor:
@@ -137,12 +138,13 @@ class FastTraining(Training):
         if kernels is None:
             return self.activation(quantizer, x)
         dtype, last = _layer_dtype(x), self.last_input
-        circumstances = quantizer, torch_private.version(x), dtype, torch.is_grad_enabled()
-        if last is not None and last.source is x and last.circumstances == circumstances:
+        circumstances = quantizer, torch_private.version(x), dtype, torch.is_grad_enabled() and x.requires_grad
+        # A recomputation may get two tensors where its first run had one. An inference tensor counts no versions.
+        shared = not (torch_private.saving_is_hooked() or x.is_inference())
+        if shared and last is not None and last.source is x and last.circumstances == circumstances:
             return last.quantized
-        result = self._dynamic(kernels, quantizer, x, dtype)
-        # Two losses can each go back to a leaf, but not through one node. An inference tensor counts no versions.
-        if result is not None and not (x.is_leaf and x.requires_grad) and not x.is_inference():
+        result = self._dynamic(kernels, quantizer, x, dtype, shared)
+        if shared and result is not None:
             self.last_input = _Input(x, circumstances, result)
         return super().activation(quantizer, x) if result is None else result
 
@@ -199,14 +201,16 @@ class FastTraining(Training):
             observe = False
         return fused.activation(kernels, x, grids.ranges, quantizer.start, clip, observe, in_place, grids.learner)
 
-    def _dynamic(self, kernels: ModuleType, quantizer: Quantizer, x: Tensor, dtype: torch.dtype) -> Tensor | None:
+    def _dynamic(
+        self, kernels: ModuleType, quantizer: Quantizer, x: Tensor, dtype: torch.dtype, shared: bool
+    ) -> Tensor | None:
         spec = quantizer.spec
         if not x.numel() or spec.scale is not None:
             return None
         block = quantizer.block_for(x)
         if block is None or block[-1] % 8 or x.shape[-1] % block[-1] or not fused.supports(spec, False):
             return None
-        return fused.dynamic(kernels, x, spec, block[-1], dtype)
+        return fused.dynamic(kernels, x, spec, block[-1], dtype, shared)
 
     def _member(self, site: Site, member: Member, tensor: Tensor) -> Tensor | None:
         """A quantized weight or bias, from the launch that serves its whole group if it has one."""

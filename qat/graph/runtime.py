@@ -150,12 +150,10 @@ class Runtime:
     def begin(self, scope: scopes.Scope) -> scopes.Call | None:
         if self.executor is not None:
             return self.executor(scope)
-        if not self.enabled or scope.is_loss:
+        if not self.enabled or scope.is_loss or (self.trains_in_float and self.model.training):
             return None
         # Lightning leaves a pretrained backbone in eval mode while it trains, and gradients tell the two apart.
         if scope.module.training or (self.model.training and torch.is_grad_enabled()):
-            if self.trains_in_float:
-                return None
             observing = not scopes.recomputing()
             if torch.compiler.is_compiling():
                 return Training(self, scope, observing)

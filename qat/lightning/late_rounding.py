@@ -6,17 +6,27 @@ The model is quantized from `schedule.start` all the same, in eval mode and in i
 from __future__ import annotations
 
 import logging
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging, Timer, WeightAveraging
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    ModelCheckpoint,
+    ModelPruning,
+    StochasticWeightAveraging,
+    Timer,
+    WeightAveraging,
+)
 
 from qat import torch_private
 from qat.config import QuantConfig
+from qat.errors import QatWarning
 from qat.graph import Runtime, state
-from qat.lightning import calibration, companions
+from qat.lightning import calibration, companions, loaders
 from qat.lightning.clock import length_is_known
 from qat.methods.compensation import left_out
 
@@ -25,15 +35,19 @@ log = logging.getLogger(__name__)
 _DEFAULT_EPOCHS = 1000  # what Lightning takes when it is given no limit
 
 
-def as_rounded(config: QuantConfig, found: QuantConfig) -> QuantConfig:
-    """`config` for going on with a model that has `found`, which tells whether its weights have been rounded."""
-    is_done = config.schedule.compensate is not None and found.methods.compensate
-    return _compensating(config, True) if is_done else config
+def going_on(config: QuantConfig, found: QuantConfig, resumes: bool) -> QuantConfig:
+    """`config` for a model that has `found`, which tells how it has trained and whether its weights are rounded."""
+    if config.schedule.compensate is None:
+        return config
+    if resumes and found.schedule.compensate is None:
+        log.info("This run began without schedule.compensate, and so goes on training quantized.")
+        return replace(config, schedule=replace(config.schedule, compensate=None))
+    return _compensating(config, True) if found.methods.compensate else config
 
 
 def is_ahead(trainer: Trainer, runtime: Runtime, config: QuantConfig, is_due: bool) -> bool:
     """Whether a run with `config` is to round late, and has not yet. Where it cannot, the log says why."""
-    if config.schedule.compensate is None or config.mode != "qat" or config.methods.compensate:
+    if runtime.config.schedule.compensate is None or config.mode != "qat" or config.methods.compensate:
         return False
     if runtime.config.methods.compensate:
         if is_due:
@@ -47,38 +61,68 @@ def is_ahead(trainer: Trainer, runtime: Runtime, config: QuantConfig, is_due: bo
 
 
 def _obstacles(trainer: Trainer, runtime: Runtime) -> Iterator[str]:
-    point, methods = runtime.config.schedule.compensate, runtime.config.methods
+    schedule, methods = runtime.config.schedule, runtime.config.methods
     is_open = not length_is_known(trainer) or (trainer.max_steps < 0 and trainer.max_epochs == _DEFAULT_EPOCHS)
-    if point is not None and point.unit == "fraction" and is_open:
+    if schedule.compensate is not None and schedule.compensate.unit == "fraction" and is_open:
         yield "the run's length is unknown"
+    if not all(map(loaders.replayable, loaders.train_loaders(trainer))):
+        yield "the training data cannot be read again for calibration"
+    if not schedule.calibration_batches:
+        yield "schedule.calibration_batches is 0"
+    if not trainer.lightning_module.automatic_optimization:
+        yield "manual optimization may step past it"
     for callback in companions.callbacks_of(trainer):
-        if isinstance(callback, EarlyStopping) or (
-            isinstance(callback, Timer) and callback.time_remaining() is not None
-        ):
-            yield f"{type(callback).__name__} may end the run before that"
-        elif isinstance(callback, WeightAveraging | StochasticWeightAveraging):
-            yield f"{type(callback).__name__} would take the weights off their grid again"
+        name, is_timed = type(callback).__name__, isinstance(callback, Timer) and callback.time_remaining() is not None
+        if is_timed or isinstance(callback, EarlyStopping):
+            yield f"{name} may end the run before that"
+        elif isinstance(callback, ModelCheckpoint) and callback.monitor is not None:
+            yield f"{name} may find its best model before that"
+        elif isinstance(callback, WeightAveraging | StochasticWeightAveraging | ModelPruning):
+            yield f"{name} would take the weights off their grid again"
     if methods.distill or methods.quantized_share < 1 or methods.oscillation != "none":
         yield "distillation, quantization noise and oscillation control act on quantized steps"
     if any(map(torch_private.is_sharded, runtime.model.parameters())):
         yield "FSDP has no whole weights to round"
     for weight in left_out(runtime):
         yield f"compensation cannot rewrite {weight.name}"
+    # This also leaves out optimizers that keep master weights, which would undo the rounding.
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    trained = {parameter for group in groups for parameter in group["params"] if parameter.requires_grad}
     for weight in runtime.weights:
-        if weight.source is not None and not weight.source.local().requires_grad:
-            yield f"{weight.name} is frozen, and rounding would change it"
+        if weight.source is not None and weight.source.local() not in trained:
+            yield f"{weight.name} is not being trained, and rounding would change it"
 
 
-def round_now(trainer: Trainer, runtime: Runtime, data: Iterable[Any] | None, batch: Any) -> None:
+def round_now(trainer: Trainer, runtime: Runtime, data: Iterable[Any] | None) -> None:
+    if obstacle := next(_obstacles(trainer, runtime), None):
+        message = f"The rest of the run trains quantized, with no rounding at schedule.compensate: {obstacle}."
+        warnings.warn(message, QatWarning, stacklevel=2)
+        return
     before = runtime.config
+    if data is not None:  # the first calibration may have used it up, and then the training data serves
+        with loaders.isolated_randomness(trainer):
+            data = loaders.first_batches(data, before.schedule.calibration_batches) or None
     state.reconfigure(runtime, _compensating(before, True))
     try:
-        # The first calibration has used up an iterator.
-        calibration.calibrate(trainer, runtime.config, None if isinstance(data, Iterator) else data, batch)
+        _calibrate(trainer, runtime.config, data)
     except BaseException:
         state.reconfigure(runtime, before)  # a checkpoint must not say that it is done
         raise
     log.info("Training quantized from step %d.", trainer.global_step)
+
+
+def _calibrate(trainer: Trainer, config: QuantConfig, data: Iterable[Any] | None) -> None:
+    """Without keeping activations: the optimizer's state is in memory now, and eval mode may not checkpoint them."""
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _refuse):
+            return calibration.calibrate(trainer, config, data)
+    except RuntimeError as error:
+        log.info("Calibrating again, with activations kept: %s", error)
+    calibration.calibrate(trainer, config, data)
+
+
+def _refuse(_: None) -> NoReturn:
+    raise RuntimeError("training_step differentiates by itself")
 
 
 def _compensating(config: QuantConfig, compensate: bool) -> QuantConfig:

@@ -36,7 +36,7 @@ logger = logging.getLogger("qat")
 _DAMPING = 0.05  # of the inputs' mean power: keeps a few batches from being taken for all there is
 _GRAM_ELEMENTS = 2**28  # held at once; a larger model takes several passes over the batches
 _COLUMNS = 128  # whose debts are found in one matrix product
-_TEAM_ELEMENTS = 2**25  # of the weights that are rounded side by side
+_TEAM_ELEMENTS = 2**24  # of the weights, or of their Gram matrices, that are rounded side by side
 
 
 class _Layer(NamedTuple):
@@ -215,7 +215,7 @@ def _teams(layers: Iterable[_Layer]) -> Iterator[list[_Layer]]:
     teams: dict[Any, list[_Layer]] = defaultdict(list)
     for layer in layers:
         kind = layer.quantizer.spec, layer.weight.numel(), layer.gram.shape
-        if (len(teams[kind]) + 1) * layer.weight.numel() > _TEAM_ELEMENTS and teams[kind]:
+        if (len(teams[kind]) + 1) * max(layer.weight.numel(), layer.gram.numel()) > _TEAM_ELEMENTS and teams[kind]:
             yield teams.pop(kind)
         teams[kind].append(layer)
     yield from teams.values()

@@ -215,6 +215,37 @@ def test_layers_that_read_one_tensor_share_its_tokens(wrap, launches, autocast, 
         assert grad is None or (found[1][name] - grad).norm() <= (1e-2 if autocast else 1e-5) * grad.norm(), name
 
 
+class Readers(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.first, self.left, self.right, self.how = *(nn.Linear(32, 32) for _ in range(3)), how
+
+    def forward(self, x):
+        return self.how(self, self.first(x))
+
+
+def needing_a_gradient_later(self, x):
+    y = self.left(x := x.detach())
+    return y + torch.autograd.grad(self.right(x.requires_grad_()).sum(), x, create_graph=True)[0]
+
+
+def differentiated_in_turn(self, x):
+    return x * sum(torch.autograd.grad(y.sum(), x)[0] for y in (self.left(x), self.right(x)))
+
+
+def offloaded(self, x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        return checkpoint(lambda a, b: self.left(a) + self.right(b), x, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("how", [needing_a_gradient_later, differentiated_in_turn, offloaded])
+def test_readers_of_one_tensor_keep_their_own_gradients(how):
+    x = torch.randn(4, 32, device=DEVICE)
+    model = Readers(lambda self, x: self.left(x) + self.right(x)).to(DEVICE)
+    qat.calibrate(qat.prepare(model, CONFIGS["tokens"](), (x,)), [x]).how = how
+    torch.testing.assert_close(one_pass(copy.deepcopy(model), x, "auto"), one_pass(model, x, "torch_builtins"))
+
+
 class TwoHeads(nn.Module):
     def __init__(self):
         super().__init__()

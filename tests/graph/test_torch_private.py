@@ -55,3 +55,9 @@ def test_the_compiler_shows_its_frames_and_calls():
     torch.compile(lambda x: inner(x), backend="eager", fullgraph=True)(torch.ones(2))
     assert seen == {"frames": ["inner", "<lambda>"], "calls": [torch.sin]}
     assert torch.sin in torch_private.compiler_dispatches()
+
+
+def test_hooks_on_saved_tensors_are_recognized():
+    with torch.autograd.graph.save_on_cpu():
+        assert torch_private.saving_is_hooked()
+    assert not torch_private.saving_is_hooked()

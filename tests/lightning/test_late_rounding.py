@@ -73,6 +73,43 @@ def test_calibration_data_that_can_be_read_only_once():
     assert all(table.is_held for table in runtime_of(model).tables)
 
 
+def test_a_step_that_differentiates_by_itself_and_an_eval_mode_part_without_gradients():
+    class Penalized(Classifier):
+        def training_step(self, batch, batch_idx):
+            x = batch[0].requires_grad_()
+            layer = self.net[0].eval()
+            self.seen = torch.equal(layer(x), torch.no_grad()(lambda: layer(x))())
+            loss = self.loss((x, batch[1]))
+            return loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+
+        def on_train_batch_end(self, *_):
+            in_float.append(self.seen)
+
+    model, in_float = Penalized(), []
+    fit(model, callback(WEIGHTS_ONLY, *LATE))
+    assert in_float[:5] == [True] * 5
+    assert all(table.is_held for table in runtime_of(model).tables)
+
+
+def test_a_run_that_began_without_it_resumes_as_it_began(tmp_path):
+    whole, resumed = Classifier(), Classifier()
+    fit(whole, callback(WEIGHTS_ONLY, LATE[1]), ModelCheckpoint(tmp_path, "{step}", save_top_k=-1), max_epochs=2)
+    fit(resumed, callback(WEIGHTS_ONLY, *LATE), ckpt_path=tmp_path / "step=6.ckpt", max_epochs=2)
+    assert not differing(snapshot(whole), snapshot(resumed))
+
+
+def test_a_weight_that_is_frozen_on_the_way_is_not_rounded():
+    class Freezes(L.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            if trainer.global_step == 2:
+                self.weight = module.net[0].weight.requires_grad_(False).clone()
+
+    model, freezes = Classifier(), Freezes()
+    with pytest.warns(qat.QatWarning, match="net.0.weight is not being trained"):
+        fit(model, callback(WEIGHTS_ONLY, *LATE), freezes)
+    assert torch.equal(model.net[0].weight, freezes.weight)
+
+
 def frozen(model):
     model.net[0].requires_grad_(False)
 
@@ -86,7 +123,9 @@ OBSTACLES = {
     "Timer may end": (None, list, (), {"max_time": "01:00:00:00"}),
     "WeightAveraging would": (None, lambda: [WeightAveraging()], (), {}),
     "act on quantized steps": (None, list, ("methods.distill=1",), {}),
-    "net.0.weight is frozen": (frozen, list, (), {}),
+    "net.0.weight is not being trained": (frozen, list, (), {}),
+    "ModelCheckpoint may find": (None, lambda: [ModelCheckpoint(monitor="train_loss", save_top_k=0)], (), {}),
+    "cannot be read again": (None, list, (), {"train": loader(sampler=range(48))}),
     "cannot rewrite net.0": (computed, list, (), {}),
 }
 
