@@ -53,9 +53,8 @@ class _Results(NamedTuple):
 
 class _Input(NamedTuple):
     source: Tensor
-    circumstances: tuple[
-        Quantizer, int, torch.dtype, bool
-    ]  # with the source's version, the cast, and if it needs a graph
+    # The quantizer, the source's version, the cast, and whether the result needs a graph.
+    circumstances: tuple[Quantizer, int, torch.dtype, bool]
     quantized: Tensor
 
 
