@@ -89,10 +89,12 @@ def stratified_split(labels: Sequence[int], shares: Sequence[float]) -> list[lis
 class _Batches(Dataset):
     """Images in memory, converted a batch at a time: one image at a time cannot keep a GPU busy."""
 
-    def __init__(self, pair: Pair, mean: Sequence[float], std: Sequence[float], size: int, augment: bool) -> None:
+    def __init__(
+        self, pair: Pair, mean: Sequence[float], std: Sequence[float], size: int, augment: bool, noise: float
+    ) -> None:
         self.images, self.labels = pair
         self.mean, self.std = torch.tensor(mean).view(-1, 1, 1), torch.tensor(std).view(-1, 1, 1)
-        self.size, self.augment = size, augment
+        self.size, self.augment, self.noise = size, augment, noise
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -106,6 +108,8 @@ class _Batches(Dataset):
         if self.augment:
             images = _shift_and_flip(images)
         images = (images - self.mean) / self.std
+        if self.noise:
+            images += self.noise * torch.randn_like(images)
         if self.size != images.shape[-1]:
             images = F.interpolate(images, self.size, mode="bilinear")
         return images, self.labels[indices]
@@ -124,6 +128,7 @@ def _shift_and_flip(images: Tensor) -> Tensor:
 class _InMemory(ImageData):
     mean: tuple[float, ...]  # per channel, in the stored pixel values
     std: tuple[float, ...]
+    _noise = 0.0  # added to the training images, as a share of `std`
     collate = staticmethod(tuple)  # type: ignore[assignment]
 
     def __init__(
@@ -137,9 +142,12 @@ class _InMemory(ImageData):
         raise NotImplementedError
 
     def load(self) -> dict[str, Any]:
+        train, val, test = self.read()
+        shape = self.mean, self.std, self.image_size
         return {
-            split: _Batches(pair, self.mean, self.std, self.image_size, self.augment and split == "train")
-            for split, pair in zip(("train", "val", "test"), self.read(), strict=True)
+            "train": _Batches(train, *shape, self.augment, self._noise),
+            "val": _Batches(val, *shape, False, 0.0),
+            "test": _Batches(test, *shape, False, 0.0),
         }
 
 
@@ -152,6 +160,7 @@ class Digits(_InMemory):
 
     in_channels, image_size = 1, 8
     mean, std = (4.9,), (6.0,)
+    _noise = 0.3  # a net would learn so few by heart, and then drift in further training
 
     def __init__(self, batch_size: int = 32, num_workers: int = 0, image_size: int = 8, augment: bool = False) -> None:
         super().__init__(batch_size, num_workers, image_size, augment)

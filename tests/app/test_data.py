@@ -36,6 +36,13 @@ def test_digit_splits_are_fixed_disjoint_and_complete():
     assert len(torch.cat([split.images for split in first.values()]).unique(dim=0)) == 1797
 
 
+def test_only_the_training_digits_get_noise_and_it_is_new_each_time():
+    for name, split in ready(Digits()).splits.items():
+        first, second = (split.__getitems__(list(range(200)))[0] * 6.0 + 4.9 - split.images[:200] for _ in range(2))
+        assert first.std().item() == pytest.approx(1.8 if name == "train" else 0, abs=0.05)
+        assert torch.equal(first, second) == (name != "train")
+
+
 def test_a_last_batch_of_one_image_is_left_out_of_training():
     assert [len(labels) for _, labels in ready(Digits(batch_size=1077)).train_dataloader()] == [1077]
 
