@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from qat import observers
 from qat.config import QuantConfig, Spec, get_config
 from qat.config.files import write_yaml
+from qat.config.rules import Rule
 from qat.errors import ConfigError, QatError
 from qat.graph import distributed, injection
 from qat.graph.dataflow import reachable
@@ -127,8 +128,15 @@ def with_widths_of(config: QuantConfig, found: QuantConfig) -> QuantConfig:
     """`config` with its budget spent as in `found`, if that is what `spend_budget` made of such a config."""
     if config.methods.average_bits is None or found.name != _spent_name(config):
         return config
-    rules = (*config.rules, *found.rules[len(config.rules) :])
+    rules = (*config.rules, *filter(_sets_width, found.rules[len(config.rules) :]))
     return replace(config, name=found.name, rules=rules, methods=replace(config.methods, average_bits=None))
+
+
+def _sets_width(rule: Rule) -> bool:
+    """Whether `_with_bits` could have written it. Any other is a rule of the user's."""
+    weight = dict(rule.parts).get("weight")
+    is_plain = rule == Rule(rule.match, rule.op, (("weight", weight),))
+    return is_plain and bool(rule.op) and dict(weight or ()).keys() <= {"bits"}
 
 
 def _spent_name(config: QuantConfig) -> str:

@@ -235,3 +235,12 @@ def test_with_widths_and_rounding_chosen_at_calibration(tmp_path):
     for other in (precision[:1], (*precision, "methods.average_bits=6"), (*precision, "activation.bits=4")):
         with pytest.raises(QatError, match="requantize=True"):
             run(precision=other, ckpt_path=last, max_epochs=4)
+
+
+@pytest.mark.parametrize("change", ["activation:{bits:6}", "weight:{mapping:symmetric}", "skip:true"])
+def test_a_removed_rule_does_not_pass_for_one_of_the_chosen_widths(tmp_path, change):
+    precision = ("a8w4", "methods.average_bits=5.5", f"rules=[{{op:linear,{change}}}]")
+    run(ModelCheckpoint(tmp_path, "end"), precision=precision, max_epochs=3)
+    run(precision=precision, ckpt_path=tmp_path / "end.ckpt", max_epochs=4)
+    with pytest.raises(QatError, match=r"rules is.*requantize=True"):
+        run(precision=precision[:2], ckpt_path=tmp_path / "end.ckpt", max_epochs=4)
