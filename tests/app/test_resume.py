@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.app.own import STOPPABLE, Interruption, fits
-from tests.app.running import ROOT, TINY, assert_same_weights, results_in, train, weights_in
+from tests.app.running import ROOT, TINY, assert_same_weights, refused, results_in, train, weights_in
 
 RUN = (*TINY, STOPPABLE, "precision=a8w4", "cache_dir=null")
 
@@ -60,3 +61,16 @@ def test_a_float_checkpoint_goes_on_at_another_precision():
     assert second["precision"] == "a8w8"
     assert second["stages"]["float"] == first["stages"]["float"]
     assert second["stages"]["qat"]["size_bytes"] > first["stages"]["qat"]["size_bytes"]
+
+
+def test_a_run_from_before_its_preset_rounded_late_goes_on_as_it_began(capsys):
+    arguments = (*TINY, "precision=w4g32", "precision.weight.indivisible=channel")
+    train(*arguments, "precision.schedule.compensate=null", folder="earlier")
+    last = Path("earlier/checkpoints/last.ckpt")
+    checkpoint = torch.load(last, weights_only=True)
+    del checkpoint["qat_train"]["precision"]["schedule"]["compensate"]
+    torch.save(checkpoint, last)
+
+    train(*arguments, f"ckpt_path={last}", folder="again")
+    assert_same_run("earlier", "again")
+    assert "other settings" in refused(capsys, *arguments, "precision.schedule.compensate=0.5", f"ckpt_path={last}")
