@@ -35,14 +35,20 @@ log = logging.getLogger(__name__)
 _DEFAULT_EPOCHS = 1000  # what Lightning takes when it is given no limit
 
 
+def as_begun(config: QuantConfig, begun: QuantConfig) -> QuantConfig:
+    """`config` for resuming a run that began with `begun`, perhaps before its preset rounded late."""
+    if config.schedule.compensate is None or begun.schedule.compensate is not None:
+        return config
+    log.info("This run began without schedule.compensate, and so goes on training quantized.")
+    return replace(config, schedule=replace(config.schedule, compensate=None))
+
+
 def going_on(config: QuantConfig, found: QuantConfig, resumes: bool) -> QuantConfig:
     """`config` for a model that has `found`, which tells how it has trained and whether its weights are rounded."""
-    if config.schedule.compensate is None:
-        return config
-    if resumes and found.schedule.compensate is None:
-        log.info("This run began without schedule.compensate, and so goes on training quantized.")
-        return replace(config, schedule=replace(config.schedule, compensate=None))
-    return _compensating(config, True) if found.methods.compensate else config
+    if resumes:
+        config = as_begun(config, found)
+    is_rounded = config.schedule.compensate is not None and found.methods.compensate
+    return _compensating(config, True) if is_rounded else config
 
 
 def is_ahead(trainer: Trainer, runtime: Runtime, config: QuantConfig, is_due: bool) -> bool:

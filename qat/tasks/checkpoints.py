@@ -18,6 +18,7 @@ from qat.config import QuantConfig
 from qat.errors import ConfigError, QatError, QatWarning
 from qat.files import atomic_path
 from qat.graph import runtime_of
+from qat.lightning.late_rounding import as_begun
 from qat.tasks.arguments import key_of, mentions
 from qat.tasks.cache import link
 from qat.tasks.job import PHASES, Job
@@ -137,11 +138,8 @@ def pick_up(job: Job, path: Path, module: LightningModule, lineage: str) -> Star
 
 
 def _adopt_precision(job: Job, path: Path, stored: QuantConfig) -> None:
-    schedule = job.precision.schedule
-    is_inherited = "precision.schedule.compensate" not in map(key_of, job.arguments)
-    if is_inherited and schedule.compensate is not None and stored.schedule.compensate is None:
-        log.info("This run began without schedule.compensate, and so goes on without it.")
-        job.precision = replace(job.precision, schedule=replace(schedule, compensate=None))
+    if "precision.schedule.compensate" not in map(key_of, job.arguments):
+        job.precision = as_begun(job.precision, stored)
     if not mentions(job.arguments, "precision", "target", "experiment"):
         job.precision = stored
     elif replace(stored, mode=job.precision.mode) != job.precision:
