@@ -294,7 +294,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--sequence-length", type=int, default=256)
     parser.add_argument("--scored", type=int, help="score each seed on so many random sequences, not on all")
-    parser.add_argument("--rates", type=float, nargs="+", default=RATES, help="all runs take the best one for float")
+    parser.add_argument("--rates", "--lr", type=float, nargs="+", default=RATES, help="all take float's best one")
     parser.add_argument("--search", action="store_true", help="also try other settings of qat, on held-out text")
     parser.add_argument("--overrides", nargs="+", default=[], help="of the presets")
     parser.add_argument("--backend", default="auto")
