@@ -45,6 +45,7 @@ class Contender:
         self.model, self.sites = Quantized(model, 0) if tool is None else tool(model, sample)
         self.is_ours = (runtime := qat.graph.runtime_of(self.model)) is not None
         self.workload, self.optimizer = workload, torch.optim.SGD(self.model.parameters(), 1e-4, momentum=0.9)
+        self.first_norm = self.norm()
         del model
         for _ in range(2):  # compiles kernels
             self.step(sample if x.ndim == 4 else sample[:, :64])
@@ -61,6 +62,14 @@ class Contender:
         self.optimizer.zero_grad()
         if self.is_ours:
             qat.step(self.model)
+
+    def norm(self) -> float:
+        return torch.nn.utils.get_total_norm(self.model.parameters()).item()
+
+    def require_sound(self, tool: str) -> None:
+        """Our kernels take a slower way for values that are not finite, so a diverged model's time means nothing."""
+        if self.is_ours and not self.norm() < 2 * self.first_norm:
+            raise RuntimeError(f"the model of {tool!r} has diverged")
 
     def peak_memory(self, x: torch.Tensor) -> int:
         """As if the model were alone in its process."""
@@ -131,6 +140,7 @@ def set_up_row(name: str, options: argparse.Namespace) -> Callable[[], dict[str,
         tools |= {"qat, learned": partial(ours, learned=True)} | (PEERS if options.peers else {})
     if name == "ViT-S":
         tools["qat, layers only"] = ours_at_layers
+    Contender(workload, None, x)  # pays for what a process allocates once, such as cuBLAS's workspaces
     contenders, failures = {}, {}
     for tool, quantize in tools.items():
         try:
@@ -179,6 +189,9 @@ def set_up_row(name: str, options: argparse.Namespace) -> Callable[[], dict[str,
                 except Exception as error:
                     result["captured"][tool] = _reason(error)
                 pair = {}
+            switched.require_sound("qat, switch")
+        for tool, contender in contenders.items():
+            contender.require_sound(tool)
         return result
 
     return measure

@@ -29,7 +29,11 @@ class Workload(NamedTuple):
         torch.manual_seed(0)
         with torch.device(self.device):
             model = self.build()
-        return model.to(memory_format=torch.channels_last) if self.channels_last else model
+        if self.channels_last:
+            model.to(memory_format=torch.channels_last)
+        # Calibration runs in eval mode. Without statistics it finds ranges on which MobileNetV2 diverges at once.
+        torch.optim.swa_utils.update_bn([self.batch()[:16]], model)
+        return model
 
 
 def loss_of(output: Tensor, x: Tensor) -> Tensor:
