@@ -232,7 +232,7 @@ class _Module:
 
         if kind.graphs is None and kind.calls > _WARM_UP:
             self._capture(kind, run, inputs)
-            kind.launched = list(call.results)
+            kind.launched = call.launched
         if kind.graphs is not None and kind.graphs.awaited() is None:
             self.last_replay = self.calls
             return kind.graphs(inputs)

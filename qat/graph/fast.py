@@ -82,7 +82,8 @@ class FastTraining(Training):
         self.path = scope.path
         self.grouped = observing  # a recomputation has a backward pass of its own, so its weights go one by one
         self.grids: dict[RangeTable, _Grids | None] = {}
-        self.results: dict[tuple[Group, torch.dtype, bool], _Results | None] = {}
+        self.results: dict[tuple[Group, torch.dtype, bool], _Results] = {}
+        self.launched: set[Group] = set()
         self.planned = runtime.batches.planned.get(scope.path, {})
         self.used: dict[Member, None] = {}
         self.last_input: _Input | None = None
@@ -216,21 +217,21 @@ class FastTraining(Training):
         is_layer, has_grad = site.plan.kind in _LAYERS, torch.is_grad_enabled()
         dtype = _layer_dtype(tensor) if is_layer else tensor.dtype
         place = self.planned.get(member) if is_layer and self.grouped else None
-        results = None if place is None else self.results.get((place[0], dtype, has_grad))
-        if results is None and fused.kernels_for(tensor) is None:
+        group, position = place or (None, 0)
+        results = None if group is None else self.results.get((group, dtype, has_grad))
+        result = None if results is None else results.of(position, tensor)
+        if result is None and fused.kernels_for(tensor) is None:
             return None
         if is_layer and self.grouped and has_grad:
             self.used[member] = None
-        if place is not None:
-            if results is None:
-                results = self.results[place[0], dtype, has_grad] = self._launch(place[0], dtype)
-            if results is not None and (result := results.of(place[1], tensor)) is not None:
-                return result
-        group = None if fused.kernels_for(tensor) is None else self.runtime.batches.alone(member)
-        if group is None:
-            return None
-        self.results[group, dtype, has_grad] = None  # a captured pass keeps the groups that it finds here
-        results = self._launch(group, dtype)
+        if group is not None and results is None and (results := self._launch(group, dtype)) is not None:
+            self.results[group, dtype, has_grad] = results
+            result = results.of(position, tensor)
+        return self._alone(member, tensor, dtype) if result is None else result
+
+    def _alone(self, member: Member, tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
+        group = self.runtime.batches.alone(member)
+        results = None if group is None else self._launch(group, dtype)
         return None if results is None else results.of(0, tensor)
 
     def _launch(self, group: Group, dtype: torch.dtype) -> _Results | None:
@@ -240,6 +241,7 @@ class FastTraining(Training):
             self.runtime.batches.planned.pop(self.path, None)
         if grids is None or sources is None:
             return None
+        self.launched.add(group)
         if isinstance(group.batch, WeightBatch):
             multipliers = self.runtime.state.multipliers
             quantized = group.batch.quantize(sources, grids.ranges, multipliers, dtype, grids.learner)
