@@ -172,6 +172,14 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
+def references(tensor: Tensor) -> tuple[int, ...]:
+    """Every count of those who can reach a strided tensor's memory. Only PyTorch's own memory is resizable."""
+    storage, base = tensor.untyped_storage(), tensor._base
+    memory = storage.resizable(), sys.getrefcount(storage), torch._C._storage_Use_Count(storage._cdata)
+    own = sys.getrefcount(tensor), tensor._use_count()  # type: ignore[attr-defined]
+    return memory + own if base is None else (*memory, *own, sys.getrefcount(base), base._use_count())  # type: ignore[attr-defined]
+
+
 def saving_is_hooked() -> bool:
     """Whether what autograd saves goes through hooks, as under activation checkpointing or offloading."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from qat import torch_private
+from qat.backends import ownership
 from qat.backends.grid import holds, warn_if_coarse
 from qat.backends.operands import Clip, Ranges
 from qat.backends.registry import selection, triton_backend
@@ -106,8 +107,8 @@ def activation(
     """Clip, observe and quantize a non-empty tensor with the range at `site`.
 
     With `learner`, a leaf that requires a gradient, the backward pass adds to `ranges.gradient` whenever it would reach
-    that leaf. It then needs the input, and otherwise only a mask. Under autocast, whose gradients are no finer,
-    Triton's kernels keep a byte in the input's place: its rounding error, to a 500th of a step.
+    that leaf. It then needs the input, and otherwise only a mask. Triton's kernels keep the rounding error in the
+    input's place: in two bytes for float32, and in one under autocast, whose gradients are no finer.
     """
     warn_if_coarse(x.dtype, ranges.spec.qmin, ranges.spec.qmax)
     if not is_dense(x) or (in_place and x.is_leaf and x.requires_grad):
@@ -144,19 +145,23 @@ class _Masked(torch.autograd.Function):
         kernels, ranges, site, clip, observe, in_place = job
         y = x if in_place else torch.empty_like(x)
         ctx.save_for_backward(kernels.activation(x, y, ranges, site, clip, observe, "mask"))
-        ctx.layout = kernels, x.stride(), x.dtype
+        ctx.layout, ctx.stops_few = (kernels, x.stride(), x.dtype), clip is None
         if in_place:
             ctx.mark_dirty(x)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        # Zeroing the few clamped elements where they are spares a pass over all the others.
+        may_write = ctx.stops_few and type(grad) is Tensor and torch_private.references(grad) in ownership.unshared()
         (kernels, strides, dtype), (mask,) = ctx.layout, getattr(ctx, "kept", None) or ctx.saved_tensors
         # A gradient penalty differentiates the result again, and that is linear in `grad`.
         again = torch.is_grad_enabled()
         source = laid_out(torch.ones_like(grad) if again else grad, strides)
-        result = torch.empty_like(source, dtype=dtype)
-        kernels.masked(source, result, mask)
+        if may_write and source.dtype == dtype:
+            kernels.zero_masked(result := source, mask)
+        else:
+            kernels.masked(source, result := torch.empty_like(source, dtype=dtype), mask)
         return grad * result if again else result, None
 
 
@@ -170,7 +175,7 @@ class _Dynamic(_Masked):
             ctx.kept = (mask,)
         else:
             ctx.save_for_backward(mask)
-        ctx.layout = kernels, x.stride(), x.dtype
+        ctx.layout, ctx.stops_few = (kernels, x.stride(), x.dtype), True
         return y
 
 
@@ -179,8 +184,12 @@ class _Learned(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, learner: Tensor, job: tuple[Any, ...]) -> Tensor:
         kernels, ranges, site, clip, observe, in_place = ctx.job = job
         y = x if in_place else torch.empty_like(x)
-        is_coarse = kernels.SAVES_SLOPES and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
-        save = "slopes" if is_coarse else "input" if in_place else ""
+        if kernels.SAVES_SLOPES and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
+            save = "coarse slopes"
+        elif kernels.SAVES_SLOPES and x.dtype == torch.float32:
+            save = "fine slopes"
+        else:
+            save = "input" if in_place else ""
         ctx.save_for_backward(kernels.activation(x, y, ranges, site, clip, observe, save))
         ctx.strides = x.stride()
         if in_place:

@@ -17,14 +17,16 @@ from qat.backends.triton import kernels
 from qat.backends.triton.launch import Kernel
 from qat.config import Spec
 
+SLOPES = {torch.int8: "slopes", torch.int16: "fine slopes"}
+
 
 def main():
     found = {}
 
     def compile_only(kernel, programs, *args):
         family = kernel.function.__module__.rpartition(".")[2]
-        has_slopes = any(getattr(arg, "dtype", None) == torch.int8 for arg in args)
-        name = f"{family}.{kernel.function.__name__} {'slopes' if has_slopes else kernel.constants.get('JOB', '')}"
+        slopes = [SLOPES[arg.dtype] for arg in args if getattr(arg, "dtype", None) in SLOPES]
+        name = f"{family}.{kernel.function.__name__} {slopes[0] if slopes else kernel.constants.get('JOB', '')}"
         found[name.strip()] = kernel.compile(args, GPUTarget("cuda", 90, 32)).asm["ptx"]
 
     Kernel.__call__ = compile_only
@@ -38,7 +40,8 @@ def main():
         quantize_dequantize(x, scale, scale, -8, 7, (1, 32)),
         fused.activation(kernels, x, ranges, 0, learner=scale),
         fused.activation(kernels, x, ranges, 0, (0.0, math.inf), observe=True),
-        fused.dynamic(kernels, x, Spec(), 64),
+        fused.activation(kernels, weight, ranges, 0, learner=scale),
+        fused.dynamic(kernels, x, Spec(), 64) * 2,
         *batch.quantize([weight] * 2, ranges, ranges.scale, x.dtype, scale),
     ]
     with torch.autocast("cpu"):

@@ -61,8 +61,12 @@ def test_activation_equals_the_oracle(like, clip, in_place, learned):
 
 
 @pytest.mark.parametrize("clip", CLIPS)
-@pytest.mark.parametrize(("dtype", "shift", "qmax"), [(torch.float32, 0.5, 7), (torch.bfloat16, 0.0, 15)])
-def test_under_autocast_a_learned_range_keeps_a_byte_for_each_element(clip, dtype, shift, qmax):
+@pytest.mark.parametrize(
+    ("dtype", "shift", "qmax", "autocast"),
+    [(torch.float32, 0.5, 7, True), (torch.bfloat16, 0.0, 15, True), (torch.float32, 0.5, 7, False)],
+)
+def test_a_learned_range_keeps_two_bytes_for_each_element_or_one_under_autocast(clip, dtype, shift, qmax, autocast):
+    size, precision = (1, 1 / 500) if autocast else (2, 1 / 130_000)
     ranges = new_ranges(2, DEVICE, Spec(-8, qmax, zero_point_shift=shift))
     given = near_ties((3, 7, 11, 19), ranges.scale[1], qmax).to(DEVICE, dtype).permute(0, 3, 1, 2)
     given[0, 0, 0, :4] = torch.tensor([0.0, 6.0, -99.0, 99.0])
@@ -70,12 +74,12 @@ def test_under_autocast_a_learned_range_keeps_a_byte_for_each_element(clip, dtyp
     expected = expect(clipped, ranges.scale[1], ranges.offset[1], -8, qmax, shift)
     passes = True if clip is None else (clipped > clip[0]) & (clipped < clip[1])
     learner = torch.zeros((), requires_grad=True)
-    with qat.set_backend("triton"), torch.autocast(DEVICE, torch.bfloat16):
+    with qat.set_backend("triton"), torch.autocast(DEVICE, torch.bfloat16, autocast):
         y = fused.activation(
             fused.kernels_for(given), given.requires_grad_().clone(), ranges, 1, clip, False, True, learner
         )
     same(y, expected.values)
-    assert [(saved.shape, saved.element_size()) for saved in y.grad_fn.saved_tensors] == [(y.shape, 1)]
+    assert [(saved.shape, saved.element_size()) for saved in y.grad_fn.saved_tensors] == [(y.shape, size)]
 
     # One element at a time, where no other's error can hide its own; then all at once.
     chosen = [(0, 0, 0, i) for i in range(6)]
@@ -89,7 +93,7 @@ def test_under_autocast_a_learned_range_keeps_a_byte_for_each_element(clip, dtyp
         same(given.grad, grad * expected.inside * passes)
         sums_to(ranges.gradient[1, 1], grad * expected.by_offset)
         error = ranges.gradient[0, 1].item() - (grad * expected.by_scale).sum()
-        assert abs(error) <= grad.double().norm() * (1 / 500 if grad.count_nonzero() == 1 else 1 / 125) + 1e-5
+        assert abs(error) <= grad.double().norm() * precision * (1 if grad.count_nonzero() == 1 else 4) + 1e-5
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
@@ -114,6 +118,15 @@ def test_only_finite_values_are_observed(like, bad, quantizing):
     assert [t[1].item() for t in ranges[3:6]] == [1, 3, 1]
 
 
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf, 3.5, -1.5])
+@pytest.mark.parametrize("place", [0, 2501, 4998])
+def test_one_value_beyond_a_known_range_is_noticed(like, bad, place):
+    ranges, x = new_ranges(1, like.device), torch.rand(4999).to(like)
+    ranges.pending_min[0], ranges.pending_max[0], x[place] = -1, 3, bad
+    fused.activation(fused.kernels_for(x), x, ranges, 0, observe=True)
+    assert [t.item() for t in ranges[3:6]] == ([min(bad, -1), max(bad, 3), 0] if math.isfinite(bad) else [-1, 3, 1])
+
+
 @pytest.mark.parametrize("view", [lambda x: x[:, ::2], lambda x: x[1:], lambda x: x.T], ids=["sliced", "offset", "T"])
 def test_writing_through_a_view(like, view):
     ranges, given = new_ranges(1, like.device), (torch.randn(5, 7) * 5).to(like).requires_grad_()
@@ -125,6 +138,66 @@ def test_writing_through_a_view(like, view):
     view(grads).copy_(expected.inside)
     same(x, values)
     same(given.grad, grads)
+
+
+@pytest.mark.parametrize("outliers", [0, 5, 9000])
+@pytest.mark.parametrize("shape", [(20003,), (1, 20003)], ids=["own", "view"])
+def test_a_gradient_that_nobody_else_holds_is_masked_where_it_is(like, outliers, shape):
+    ranges, given, factor = new_ranges(1, like.device), torch.rand(20003), torch.randn(shape).to(like)
+    given[torch.randperm(20003)[:outliers]] = 99
+    given[-1] = -99 if outliers else 0
+    x, addresses = given.to(like).requires_grad_(), []
+    y = fused.activation(fused.kernels_for(x), x, ranges, 0)
+    y.register_hook(lambda grad: addresses.append(grad.data_ptr()))
+    (grad,) = torch.autograd.grad(((y.view(shape) if len(shape) == 2 else y) * factor).sum(), x)
+    same(grad, factor.flatten().cpu() * (given.abs() < 99))
+    assert addresses == [grad.data_ptr()]
+
+
+HOLDERS = {
+    "itself": (lambda grad: grad, lambda held: held),
+    "an alias": (lambda grad: grad.detach(), lambda held: held),
+    "a slice": (lambda grad: grad[:9], lambda held: held),
+    "its base": (lambda grad: grad if grad._base is None else grad._base, lambda held: held),
+    "its storage": (lambda grad: grad.untyped_storage(), lambda held: torch.empty(0, device=DEVICE).set_(held)),
+    "a capsule": (torch.to_dlpack, torch.from_dlpack),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("view", [False, True])
+def test_a_gradient_that_a_hook_keeps_is_left_alone(holder, view):
+    (hold, read), held = HOLDERS[holder], []
+    x = torch.full((50,), 99.0, device=DEVICE, requires_grad=True)
+    y = fused.activation(fused.kernels_for(x), x, new_ranges(1, DEVICE), 0)
+    y.register_hook(lambda grad: held.append(hold(grad)))
+    ((y.view(5, 10) if view else y) * 2).sum().backward()
+    assert not x.grad.any()
+    assert (read(held[0]) == 2).all()
+
+
+@pytest.mark.parametrize("other_first", [False, True])
+def test_a_gradient_that_has_another_reader_is_left_alone(other_first):
+    x, other = (torch.full((50,), 99.0, device=DEVICE, requires_grad=True) for _ in range(2))
+    early = other * 3
+    y = fused.activation(fused.kernels_for(x), x, new_ranges(1, DEVICE), 0)
+    ((y + (other * 3 if other_first else early)) * 2).sum().backward(retain_graph=True)
+    assert (other.grad == 6).all()
+
+    given = torch.ones_like(x)
+    y.backward(given, retain_graph=True)
+    assert given.all()
+    assert (torch.autograd.grad((y * 2).sum(), [y, x])[0] == 2).all()
+    assert not x.grad.any()
+
+
+def test_a_gradient_in_memory_of_numpy_is_left_alone():
+    x, array = torch.full((50,), 99.0, requires_grad=True), torch.ones(50).numpy().copy()
+    y = fused.activation(fused.kernels_for(x), x, new_ranges(1, "cpu"), 0)
+    y.register_hook(lambda grad: torch.from_numpy(array))
+    y.sum().backward()
+    assert array.all()
+    assert not x.grad.any()
 
 
 def test_a_gradient_of_zeros_without_memory(like):
@@ -153,7 +226,8 @@ def test_histogram_counts_each_finite_value_in_its_bin(like):
 
 
 @pytest.mark.parametrize(
-    ("shape", "block"), [((40, 96), (1, 32)), ((3, 9000), (1, 9000)), ((70, 50), (70, 1)), ((64, 9), (32, 1))]
+    ("shape", "block"),
+    [((40, 96), (1, 32)), ((3, 9000), (1, 9000)), ((70, 50), (70, 1)), ((64, 9), (32, 1)), ((3, 2048), (3, 1))],
 )
 def test_blocks_are_observed_while_they_are_quantized(shape, block):
     x = (torch.randn(shape, device=DEVICE) * 4).bfloat16()

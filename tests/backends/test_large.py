@@ -1,4 +1,4 @@
-"""More than 2^31 elements. Without a GPU only the last tiles run, so the memory before them is never touched."""
+"""More than 2^31 elements. Without a GPU only the tiles at each end run, so the rest is never touched."""
 
 import pytest
 import torch
@@ -19,16 +19,17 @@ def x(monkeypatch):
     if DEVICE == "cpu":
         from triton.runtime.interpreter import interpreter_builder as builder
 
-        def last_programs(kernel, programs, *args):
+        def outer_programs(kernel, programs, *args):
+            chosen = [*range(8), *range(programs - 8, programs)]
             with monkeypatch.context() as patch:
                 patch.setattr(builder, "set_grid_dim", lambda *_: type(builder).set_grid_dim(builder, programs, 1, 1))
                 patch.setattr(
-                    builder, "set_grid_idx", lambda i, *_: type(builder).set_grid_idx(builder, programs - 1 - i, 0, 0)
+                    builder, "set_grid_idx", lambda i, *_: type(builder).set_grid_idx(builder, chosen[i], 0, 0)
                 )
-                launch(kernel, 8, *args)
+                launch(kernel, len(chosen), *args)
 
         launch = Kernel.__call__
-        monkeypatch.setattr(Kernel, "__call__", last_programs)
+        monkeypatch.setattr(Kernel, "__call__", outer_programs)
     try:
         x = torch.empty(ROWS, WIDTH, dtype=torch.bfloat16, device=DEVICE)
     except RuntimeError:
@@ -53,7 +54,10 @@ def test_fused(x):
     y = fused.activation(kernels, x.requires_grad_(), ranges, 0)
     expected = expect(x[-1], ranges.scale, ranges.offset, -8, 7)
     same(y[-1], expected.values)
+    (mask,) = y.grad_fn.saved_tensors
     same(torch.autograd.grad(y, x, x.detach())[0][-1], x[-1].cpu() * expected.inside)
+    kernels.zero_masked(y, mask)
+    same(y[-1], expected.values * expected.inside)
 
     y = fused.dynamic(kernels, x.detach(), Spec(-8, 7, "symmetric"), WIDTH)
     same(y[-1], expect(x[-1], x[-1].float().abs().max().cpu() / 7.5, torch.zeros(()), -8, 7).values)

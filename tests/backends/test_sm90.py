@@ -13,6 +13,7 @@ QUANTIZING = [
     "blockwise._backward",
     "activations._forward",
     "activations._forward slopes",
+    "activations._forward fine slopes",
     "activations._learned",
     "dynamic._dynamic",
     "weights._weights forward",
@@ -21,7 +22,9 @@ QUANTIZING = [
 STREAMING = [
     *QUANTIZING,
     "activations._masked",
+    "activations._zero_masked",
     "activations._learned slopes",
+    "activations._learned fine slopes",
     "weights._weights observe",
     "statistics._observe",
 ]

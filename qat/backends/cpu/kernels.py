@@ -50,6 +50,10 @@ def masked(grad: Tensor, grad_x: Tensor, mask: Tensor) -> None:
     loops.masked(grad.data_ptr(), grad_x.data_ptr(), mask.data_ptr(), grad.numel())
 
 
+def zero_masked(grad: Tensor, mask: Tensor) -> None:
+    loops.zero_masked(grad.data_ptr(), mask.data_ptr(), grad.numel())
+
+
 def learned(grad: Tensor, x: Tensor, grad_x: Tensor, ranges: Ranges, site: int, clip: Clip, sums: int) -> None:
     tensors, parameters = _addresses((grad, x, grad_x)), _addresses(ranges[1:3])
     loops.learned(tensors, x.numel(), parameters, site, _limits(ranges.spec), _bounds(clip), _gradients(ranges), sums)

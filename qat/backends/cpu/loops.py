@@ -140,6 +140,20 @@ def masked(grad_address: int, result_address: int, mask_address: int, size: int)
 
 
 @_compiled
+def zero_masked(grad_address: int, mask_address: int, size: int) -> None:
+    for start in range(0, size, 256):
+        length = min(256, size - start)
+        grad, mask = _floats(grad_address + 4 * start, length), carray(_pointer(mask_address + start), length, np.uint8)
+        passing = np.uint8(1)
+        for i in range(length):
+            passing &= mask[i]
+        if not passing:
+            for i in range(length):
+                value = grad[i]
+                grad[i] = value if mask[i] else _ZERO
+
+
+@_compiled
 def _differentiate(tensors: Any, size: int, multiplier: Any, scale: Any, offset: Any, grid: Any, clip: Any) -> Any:
     """Write the input's gradient, and return the scale's and the offset's."""
     grad, x, result = _floats(tensors[0], size), _floats(tensors[1], size), _floats(tensors[2], size)

@@ -16,25 +16,49 @@ from qat.backends.triton.arithmetic import encode, extend, narrow
 from qat.backends.triton.launch import Kernel, kernel
 
 # Elements and warps of a program.
-_FORWARD_TILE, _MASKED_TILE, _LEARNED_TILE = (4096, 8), (4096, 8), (4096, 8)
+_FORWARD_TILE, _MASKED_TILE, _ZEROING_TILE, _LEARNED_TILE = (2048, 4), (4096, 8), (8192, 4), (4096, 8)
 
-# A byte of "slopes" is an element's rounding error in these parts of a step, so at most 125 either way. ±127 marks an
-# element that the clip or the grid has stopped: all those on one side have the derivatives of the clip's bound.
-_PARTS = tl.constexpr(250)
+# "Slopes" are the elements' rounding errors in these parts of a step, which leave the largest code of int8 or int16
+# free. ± that code marks an element that the clip or the grid has stopped: all those on one side have the derivatives
+# of the clip's bound.
+_COARSE_PARTS, _FINE_PARTS = tl.constexpr(250), tl.constexpr(65000)
+_SLOPES = {"coarse slopes": torch.int8, "fine slopes": torch.int16}
 
 
 @triton.jit
-def pack(inside: tl.tensor) -> tl.tensor:
-    """One byte from each eight flags along the last axis."""
-    return tl.sum(tl.where(inside, 1 << tl.arange(0, 8), 0), -1).to(tl.uint8)
+def _whole(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A small float, rounded. The sum's low bits are that number, and a conversion would take four times as long."""
+    return (x + 1.5 * 2**23).to(tl.int32, bitcast=True).to(dtype)
+
+
+@triton.jit
+def _mask_bytes(x: tl.tensor, inside: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
+    """A bit for each clipped element that passes a gradient.
+
+    This computes in floats, which a GPU multiplies and adds twice as fast as it selects or adds integers.
+    """
+    bits = inside.to(tl.float32)
+    if LOW is not None:
+        bits = tl.fma(bits, (x != LOW).to(tl.float32), 0.0)
+    if HIGH is not None:
+        bits = tl.fma(bits, (x != HIGH).to(tl.float32), 0.0)
+    low, high = tl.split(tl.reshape(bits, (bits.shape[0], 2, 2, 2)))
+    low, high = tl.split(tl.fma(high, 2.0, low))
+    nibbles = tl.fma(high, 4.0, low)  # in float32, a byte's two lie in different threads
+    return _whole(tl.sum(nibbles * (1 << 4 * tl.arange(0, 2)).to(tl.float32), 1), tl.uint8)
 
 
 @triton.jit
 def _places(size: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This tile's bytes and elements, and which of each exist."""
-    byte = tl.program_id(0).to(tl.int64) * (TILE // 8) + tl.arange(0, TILE // 8)
+    """This tile's bytes and elements, and which of each exist.
+
+    The last tile goes first: the end of a tensor that was just written is still in the cache.
+    """
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * (TILE // 8)
+    length = tl.minimum(size - first * 8, TILE).to(tl.int32)
+    byte = tl.arange(0, TILE // 8)
     index = byte[:, None] * 8 + tl.arange(0, 8)[None, :]
-    return byte, byte * 8 < size, index, index < size
+    return first + byte, byte * 8 < length, first * 8 + index, index < length
 
 
 @triton.jit
@@ -51,13 +75,15 @@ def _clip(x: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tuple[tl.tenso
 
 
 @triton.jit
-def _to_byte(x: tl.tensor, error: tl.tensor, inside: tl.tensor, passes: tl.tensor, HIGH: tl.constexpr) -> tl.tensor:
+def _to_code(
+    x: tl.tensor, error: tl.tensor, inside: tl.tensor, passes: tl.tensor, HIGH: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    PARTS: tl.constexpr = _COARSE_PARTS if dtype == tl.int8 else _FINE_PARTS
+    STOPPED: tl.constexpr = 127.0 if dtype == tl.int8 else 32767.0
     above = ~inside & (error < 0)
     if HIGH is not None:
         above |= x == HIGH
-    # The sum is rounded to a whole number, whose low byte is the code. A conversion would take four times as long.
-    code = tl.where(inside & passes, error * _PARTS, tl.where(above, 127.0, -127.0)) + 1.5 * 2**23
-    return code.to(tl.int32, bitcast=True).to(tl.int8)
+    return _whole(tl.where(inside & passes, error * PARTS, tl.where(above, STOPPED, -STOPPED)), dtype)
 
 
 @triton.jit
@@ -95,16 +121,21 @@ def _forward(
     scale, offset = tl.load(scale_ptr + site), tl.load(offset_ptr + site)
     lo, hi = tl.load(min_ptr + site), tl.load(max_ptr + site)
     x, passes = _clip(given.to(tl.float32), LOW, HIGH)
+    if OBSERVE:
+        extend(min_ptr + site, max_ptr + site, nonfinite_ptr + site, x, exists, lo, hi)
     u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
     tl.store(y_ptr + index, narrow(steps * scale, y_ptr.dtype.element_ty), exists)
     if SAVE == "mask":
-        tl.store(saved_ptr + byte, pack(inside & passes), byte_exists)
+        tl.store(saved_ptr + byte, _mask_bytes(x, inside, LOW, HIGH), byte_exists)
     if SAVE == "input":
         tl.store(saved_ptr + index, given, exists)
     if SAVE == "slopes":
-        tl.store(saved_ptr + index, _to_byte(x, steps - u, inside, passes, HIGH), exists)
-    if OBSERVE:
-        extend(min_ptr + site, max_ptr + site, nonfinite_ptr + site, x, exists, lo, hi)
+        tl.store(saved_ptr + index, _to_code(x, steps - u, inside, passes, HIGH, saved_ptr.dtype.element_ty), exists)
+
+
+@triton.jit
+def _passing(grad: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.where(mask & (1 << tl.arange(0, 8)) != 0, grad, tl.zeros_like(grad))
 
 
 @triton.jit
@@ -113,8 +144,16 @@ def _masked(
 ) -> None:
     byte, byte_exists, index, exists = _places(size, TILE)
     mask = tl.load(mask_ptr + byte[:, None], byte_exists[:, None], other=0).to(tl.int32)
-    grad = tl.load(grad_ptr + index, exists, other=0)
-    tl.store(grad_x_ptr + index, tl.where(mask & (1 << tl.arange(0, 8)) != 0, grad, tl.zeros_like(grad)), exists)
+    tl.store(grad_x_ptr + index, _passing(tl.load(grad_ptr + index, exists, other=0), mask), exists)
+
+
+@triton.jit
+def _zero_masked(grad_ptr: tl.tensor, size: tl.tensor, mask_ptr: tl.tensor, TILE: tl.constexpr) -> None:
+    byte, byte_exists, index, exists = _places(size, TILE)
+    if tl.min(tl.load(mask_ptr + byte, byte_exists, other=255).to(tl.int32)) != 255:
+        mask = tl.load(mask_ptr + byte[:, None], byte_exists[:, None], other=255).to(tl.int32)
+        touched = exists & (mask != 255)
+        tl.store(grad_ptr + index, _passing(tl.load(grad_ptr + index, touched, other=0), mask), touched)
 
 
 @triton.jit
@@ -140,10 +179,10 @@ def _learned(
     saved = tl.load(saved_ptr + index, exists, other=0)
     grad = tl.load(grad_ptr + index, exists, other=0).to(tl.float32)
     scale, offset = tl.load(scale_ptr + site), tl.load(offset_ptr + site)
-    if saved.dtype == tl.int8:
+    if saved.dtype.is_int():
         low = _slope(tl.full((), -float("inf") if LOW is None else LOW, tl.float32), scale, offset, QMIN, QMAX, SHIFT)
         high = _slope(tl.full((), float("inf") if HIGH is None else HIGH, tl.float32), scale, offset, QMIN, QMAX, SHIFT)
-        code = saved.to(tl.float32) * (1 / _PARTS)
+        code = saved.to(tl.float32) * (1 / (_COARSE_PARTS if saved.dtype == tl.int8 else _FINE_PARTS))
         passes, above = tl.abs(code) < 0.504, code > 0
         slope = tl.where(passes, code, tl.where(above, high[0], low[0]))
         inside = passes | (tl.where(above, high[1].to(tl.float32), low[1].to(tl.float32)) != 0)
@@ -167,6 +206,7 @@ def _constants(qmin: int, qmax: int, shift: float, clip: Clip) -> dict[str, floa
 @functools.cache
 def _forward_kernel(qmin: int, qmax: int, shift: float, clip: Clip, observe: bool, save: str) -> Kernel:
     (tile, warps), constants = _FORWARD_TILE, _constants(qmin, qmax, shift, clip)
+    save = "slopes" if save in _SLOPES else save
     varying = 4 if save in ("input", "slopes") else 3
     return kernel(_forward, varying, warps, **constants, OBSERVE=observe, SAVE=save, TILE=tile)
 
@@ -178,14 +218,15 @@ def _learned_kernel(qmin: int, qmax: int, shift: float, clip: Clip, sums: int) -
 
 
 _masked_kernel = kernel(_masked, 3, _MASKED_TILE[1], TILE=_MASKED_TILE[0])
+_zeroing_kernel = kernel(_zero_masked, 2, _ZEROING_TILE[1], TILE=_ZEROING_TILE[0])
 
 
 def activation(x: Tensor, y: Tensor, ranges: Ranges, site: int, clip: Clip, observe: bool, save: str) -> Tensor:
     spec, size = ranges.spec, x.numel()
     if save == "mask":
         saved = x.new_empty((size + 7) // 8, dtype=torch.uint8)
-    elif save == "slopes":
-        saved = torch.empty_like(x, dtype=torch.int8)
+    elif save in _SLOPES:
+        saved = torch.empty_like(x, dtype=_SLOPES[save])
     else:
         saved = torch.empty_like(x) if save == "input" else x
     launch = _forward_kernel(spec.qmin, spec.qmax, spec.zero_point_shift, clip, observe, save)
@@ -196,6 +237,11 @@ def activation(x: Tensor, y: Tensor, ranges: Ranges, site: int, clip: Clip, obse
 def masked(grad: Tensor, grad_x: Tensor, mask: Tensor) -> None:
     size = grad.numel()
     _masked_kernel(-(-size // _MASKED_TILE[0]), grad, grad_x, size, mask)
+
+
+def zero_masked(grad: Tensor, mask: Tensor) -> None:
+    size = grad.numel()
+    _zeroing_kernel(-(-size // _ZEROING_TILE[0]), grad, size, mask)
 
 
 def learned(grad: Tensor, saved: Tensor, grad_x: Tensor, ranges: Ranges, site: int, clip: Clip, sums: int) -> None:

@@ -93,7 +93,7 @@ def finite_or_nan(x: tl.tensor) -> tl.tensor:
 def widened(lo: tl.tensor, hi: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, ...]:
     """Running extrema, element by element, that pass over NaN."""
     if _INTERPRETED:  # whose minimum and maximum do not
-        result = tl.where(x < lo, x, lo), tl.where(x > hi, x, hi)
+        result = tl.where((x < lo) | (lo != lo), x, lo), tl.where((x > hi) | (hi != hi), x, hi)
     else:
         result = tl.minimum(lo, x), tl.maximum(hi, x)
     return result
@@ -140,9 +140,11 @@ def extend(
 ) -> None:
     """Add a tile's valid values to one pending range, which was [lo, hi] a moment ago."""
     # Once the first few tiles have set the range, hardly any other reaches beyond it, and one test spares those three
-    # reductions and two atomics. NaN and infinities are never within.
-    within = (x >= lo) & (x <= hi)
-    if tl.min((within | ~valid).to(tl.int32)) == 0:
+    # reductions and two atomics. A row is what one thread holds. Its extrema pass over NaN, but its sum does not.
+    rows = tl.reshape(x, (x.numel // 16, 16), can_reorder=True)
+    total = tl.sum(rows, 1)
+    within = (tl.min(rows, 1) >= lo) & (tl.max(rows, 1) <= hi) & (total == total)
+    if tl.min(within.to(tl.int32)) == 0:
         x = tl.where(valid, finite_or_nan(x), float("nan"))
         lo, hi = tl.min(x), tl.max(x)
         tl.atomic_min(min_ptr, lo, lo == lo, sem="relaxed")

@@ -26,10 +26,10 @@ class _Program(NamedTuple):
 # By job: the program where many elements share their parameters, and the one for short groups. The fastest on an H200.
 _PROGRAMS = {
     "forward": (_Program(2048, 4), _Program(2048, 4)),
-    "observing": (_Program(4096, 4, 4), _Program(2048, 4)),
+    "observing": (_Program(1024, 1, 4), _Program(1024, 2, 2)),
     "backward": (_Program(4096, 4, 4), _Program(1024, 4)),
 }
-_SHORT = 128  # elements of the longest group that is not walked
+_SHORT = 128  # elements of the longest short group
 
 
 @triton.jit
@@ -105,8 +105,7 @@ def _forward(
     if OBSERVE:
         known_lo = tl.load(min_ptr + parameter, exists, other=-float("inf"))
         known_hi = tl.load(max_ptr + parameter, exists, other=float("inf"))
-    lo = tl.full((ROWS, COLUMNS), float("inf"), scale.dtype)
-    hi, events = -lo, tl.zeros_like(lo)
+    events = tl.zeros((ROWS, COLUMNS), scale.dtype)
     for step in tl.static_range(STEPS):
         here, valid = index + step * SLICE * stride, exists & (place + step * SLICE < length)
         x = coming.to(scale.dtype)
@@ -121,7 +120,10 @@ def _forward(
         if OBSERVE:
             events = tl.fma(x, tl.zeros_like(x), events)  # NaN once any value is not finite
             x = tl.fma(x, tl.where(valid, 0.0, float("nan")), x)  # NaN for all that must not count
-            lo, hi = widened(lo, hi, x)
+            if step == 0:
+                lo, hi = x, x
+            else:
+                lo, hi = widened(lo, hi, x)
     if OBSERVE:
         lo, hi = tl.min(lo, AXIS, keep_dims=True), tl.max(hi, AXIS, keep_dims=True)
         if (column_tiles if PER_ROW else row_tiles) == 1:  # no other program has these ranges
@@ -202,7 +204,8 @@ def _plan(job: str, x: Tensor, blocks: Sequence[int]) -> tuple[Tiling, _Program]
     tiling = tile(*layout, long.elements)
     if (tiling.tile_columns if tiling.per_row else tiling.tile_rows) > (_SHORT if tiling.per_row else long.steps):
         return tiling, long
-    return tile(*layout, short.elements), short
+    tiling = tile(*layout, short.elements)
+    return tiling, short if tiling.per_row else short._replace(steps=min(short.steps, tiling.tile_rows))
 
 
 def _arguments(

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qat.backends.triton.activations import pack
 from qat.backends.triton.arithmetic import cover, encode, finite_or_nan, narrow
 from qat.backends.triton.launch import Kernel, kernel
 from qat.config.schema import Spec
@@ -46,7 +45,8 @@ def _dynamic(
         x = tl.load(x_ptr + index, exists[:, :, None], other=0).to(tl.float32)
         _u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
         tl.store(y_ptr + index, narrow(steps * scale, y_ptr.dtype.element_ty), exists[:, :, None])
-        tl.store(mask_ptr + row * ROW_BYTES + column, pack(inside), exists)
+        mask = tl.sum(tl.where(inside, 1 << tl.arange(0, 8), 0), 2)
+        tl.store(mask_ptr + row * ROW_BYTES + column, mask.to(tl.uint8), exists)
 
 
 def spec_constants(spec: Spec) -> dict[str, str | float]:

@@ -1,6 +1,6 @@
 """The fused kernels for CUDA tensors, under the names that `qat.backends.fused` calls."""
 
-from qat.backends.triton.activations import activation, learned, masked
+from qat.backends.triton.activations import activation, learned, masked, zero_masked
 from qat.backends.triton.dynamic import dynamic
 from qat.backends.triton.ops import observing
 from qat.backends.triton.statistics import commit, observe
@@ -20,4 +20,5 @@ __all__ = [
     "observing",
     "tile_shape",
     "weights",
+    "zero_masked",
 ]
