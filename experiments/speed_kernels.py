@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from speed_models import PEERS, WORKLOADS
 
 import qat
 from qat.backends import fused, quantize_dequantize
-from qat.backends.operands import Ranges
+from qat.backends.operands import RELU, Ranges
 from qat.config import Spec
 from qat.graph import runtime_of
 
@@ -32,16 +33,17 @@ def _milliseconds(run: Callable[[], Any], reset: Callable[[], Any], repeats: int
     return statistics.median(start.elapsed_time(end) for start, end in events[1:])
 
 
+def _empty(ranges: Ranges) -> None:
+    ranges.pending_min.fill_(math.inf)
+    ranges.pending_max.fill_(-math.inf)
+
+
 def _cases(x: torch.Tensor, block: tuple[int, int] | None, peers: bool) -> Iterator[Case]:
     shape = () if block is None else (len(x), WIDTH // block[1])
     scale, offset = torch.rand(shape, device="cuda") * 0.01 + 0.02, torch.full(shape, 3.0, device="cuda")
     ranges = Ranges(Spec(), scale, offset, *torch.zeros(3, *shape, device="cuda"))
     leaves = x.detach().requires_grad_(), scale.detach().requires_grad_()
     kernels, grad = fused.kernels_for(x), x.flip(0)
-
-    def empty_ranges() -> None:
-        ranges.pending_min.fill_(math.inf)
-        ranges.pending_max.fill_(-math.inf)
 
     def observing() -> Any:
         return kernels.observing(x, ranges, block) if block else fused.activation(kernels, x, ranges, 0, observe=True)
@@ -52,7 +54,7 @@ def _cases(x: torch.Tensor, block: tuple[int, int] | None, peers: bool) -> Itera
 
         set_backend("triton")
         functions[", AIMET"] = lambda *operands: affine.quantize_dequantize(*operands[:5], block_size=operands[5])
-    yield "observing", 1, observing, empty_ranges
+    yield "observing", 1, observing, partial(_empty, ranges)
     for tool, f in functions.items():
         yield f"forward{tool}", 1, lambda f=f: f(x, scale, offset, -128, 127, block), tuple
         yield (
@@ -61,6 +63,22 @@ def _cases(x: torch.Tensor, block: tuple[int, int] | None, peers: bool) -> Itera
             lambda f=f: torch.autograd.grad(f(*leaves, offset, -128, 127, block), leaves, grad),
             tuple,
         )
+
+
+def _training_cases(x: torch.Tensor) -> Iterator[tuple[str, Callable[[], Any], Callable[[], Any]]]:
+    """An observed activation as a step runs it, with its mask. `x` is standard normal."""
+    kernels, y = fused.kernels_for(x), torch.empty_like(x)
+    ranges = Ranges(Spec(), *torch.zeros(5, device="cuda"))
+
+    def forward(clip: Any) -> torch.Tensor:
+        return kernels.activation(x, y, ranges, 0, clip, True, "mask")
+
+    ranges.scale.fill_(0.05)
+    for name, clip in (("plain", None), ("ReLU", RELU)):
+        yield f"masking copies|{name}", partial(forward, clip), partial(_empty, ranges)
+    for name, limit in (("none", 6.4), ("1%", 2.58), ("half", 0.674)):
+        ranges.scale.fill_(limit / 128)
+        yield f"zeroing copies|{name}", partial(kernels.zero_masked, y, forward(None)), tuple
 
 
 def kernel_shares(elements: int, repeats: int, peers: bool) -> dict[str, Any]:
@@ -73,6 +91,8 @@ def kernel_shares(elements: int, repeats: int, peers: bool) -> dict[str, Any]:
         for granularity, block in (("tensor", None), ("channel", (1, WIDTH)), ("group", (1, 32))):
             for name, copies, run, reset in _cases(x, block, peers):
                 shares[f"{name}|{label}|{granularity}"] = copies * copy / _milliseconds(run, reset, repeats)
+        for name, run, reset in _training_cases(x):
+            shares[name.replace("|", f"|{label}|")] = _milliseconds(run, reset, repeats) / copy
         observer = qat.observers.from_spec(Spec(observer="histogram"))
         observer.allocate(1, "cuda")
         for data, values in (("normal", x), ("after ReLU", x.relu())):

@@ -10,6 +10,11 @@ from qat.files import atomic_path
 TOOLS = ["qat", "qat, learned", "qat, switch", "qat, layers only", "torchao", "AIMET", "ModelOpt"]
 _COLOURS = dict(zip(TOOLS, ["#0b5cad", "#5aa2e0", "#2a9d8f", "#a9cdee", "#e9a23b", "#c8553d", "#8d8d8d"], strict=True))
 _DTYPES = ("float32", "bfloat16", "float16")
+_IN_COPIES = {
+    "histogram": ("histogram", ("normal", "after ReLU")),
+    "masking": ("observing and saving a mask", ("plain", "ReLU")),
+    "zeroing": ("zeroing clamped gradients", ("none", "1%", "half")),
+}
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -38,8 +43,9 @@ def _kernels(shares: dict[str, float]) -> list[str]:
     for job in sorted({key.split("|")[0] for key in shares if key.endswith("|group")}):
         cells = ([shares[f"{job}|{dtype}|{size}"] for size in ("tensor", "channel", "group")] for dtype in _DTYPES)
         rows.append([job, *(" / ".join(f"{100 * share:.0f}" for share in cell) for cell in cells)])
-    copies = ([shares[f"histogram copies|{dtype}|{data}"] for data in ("normal", "after ReLU")] for dtype in _DTYPES)
-    rows.append(["histogram, in copies: normal / after ReLU", *("{:.2f} / {:.2f}".format(*pair) for pair in copies)])
+    for job, (title, cases) in _IN_COPIES.items():
+        copies = (" / ".join(f"{shares[f'{job} copies|{dtype}|{case}']:.2f}" for case in cases) for dtype in _DTYPES)
+        rows.append([f"{title}, in copies: {' / '.join(cases)}", *copies])
     rows.append(["a copy, TB/s", *(f"{shares[f'copy TB/s|{dtype}']:.2f}" for dtype in _DTYPES)])
     ranges = f"Histogram ranges of ResNet-50: {shares['histogram ranges ms']:.0f} ms."
     return [_table(["% of a copy: tensor / channel / group", *_DTYPES], rows), ranges]
