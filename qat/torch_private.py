@@ -173,11 +173,11 @@ def version(tensor: Tensor) -> int:
 
 
 def references(tensor: Tensor) -> tuple[int, ...]:
-    """Every count of those who can reach a strided tensor's memory. Only PyTorch's own memory is resizable."""
+    """All counts of who can reach a strided tensor's memory, Python's first. Others' memory is not resizable."""
     storage, base = tensor.untyped_storage(), tensor._base
     memory = storage.resizable(), sys.getrefcount(storage), torch._C._storage_Use_Count(storage._cdata)
     own = sys.getrefcount(tensor), tensor._use_count()  # type: ignore[attr-defined]
-    return memory + own if base is None else (*memory, *own, sys.getrefcount(base), base._use_count())  # type: ignore[attr-defined]
+    return own + memory if base is None else (*own, *memory, sys.getrefcount(base), base._use_count())  # type: ignore[attr-defined]
 
 
 def saving_is_hooked() -> bool:

@@ -6,6 +6,7 @@ has none: under another backend, for other dtypes and devices, and while a model
 
 import functools
 import importlib
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -153,7 +154,8 @@ class _Masked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         # Zeroing the few clamped elements where they are spares a pass over all the others.
-        may_write = ctx.stops_few and type(grad) is Tensor and torch_private.references(grad) in ownership.unshared()
+        may_write = ctx.stops_few and type(grad) is Tensor and not torch.compiler.is_compiling()
+        may_write = may_write and ownership.is_unshared(sys.getrefcount(grad), torch_private.references(grad))
         (kernels, strides, dtype), (mask,) = ctx.layout, getattr(ctx, "kept", None) or ctx.saved_tensors
         # A gradient penalty differentiates the result again, and that is linear in `grad`.
         again = torch.is_grad_enabled()

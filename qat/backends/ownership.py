@@ -1,44 +1,58 @@
 """Whether a backward pass holds the last reference to its gradient, and so may write to it.
 
 Autograd asks the same before it adds two gradients in place. How many references it keeps itself depends on the
-versions of PyTorch and Python, so they are counted once, on gradients that nobody else has.
+versions of PyTorch and Python, so they are counted on gradients that nobody else has. Any other count means no.
 """
 
 import functools
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qat.torch_private import references
+from qat.torch_private import in_backward, references
+
+_Counts = tuple[int, tuple[int, ...]]
+
+
+def is_unshared(direct: int, counts: tuple[int, ...]) -> bool:
+    """Call this first in `backward(ctx, grad)`, with `sys.getrefcount(grad)` and `references(grad)`.
+
+    A Python call holds more references while a compiled function is running anywhere. The first two counts are one
+    call apart, so their difference tells such states apart, and a count from one never matches in another.
+    """
+    return in_backward() and (direct, counts) in _unshared(counts[0] - direct)
 
 
 @functools.cache
-def unshared() -> frozenset[tuple[int, ...]]:
-    """What `references(grad)` returns in the first line of a `backward(ctx, grad)` that has `grad` to itself."""
-    with ThreadPoolExecutor(1) as pool:  # a new thread has none of the caller's modes, hooks or running backward pass
-        return pool.submit(_count).result()
+def _unshared(state: int) -> set[_Counts]:
+    found: set[_Counts] = set()
+    # A new thread has none of the caller's modes or hooks. Python may refuse one when it is about to exit.
+    thread = threading.Thread(target=_count, args=(found,))
+    with suppress(RuntimeError):
+        thread.start()
+        thread.join()
+    return found
 
 
-def _count() -> frozenset[tuple[int, ...]]:
+def _count(found: set[_Counts]) -> None:
     sys.settrace(None)  # a debugger or profiler may hold a frame's variables
     sys.setprofile(None)
-    found: set[tuple[int, ...]] = set()
     x = torch.ones(2, device="cpu", requires_grad=True)
     (_Probe.apply(x, found) * 2).sum().backward()
     (_Probe.apply(x, found).view(1, 2) * 2).sum().backward()  # a view, such as a linear layer hands back
-    return frozenset(found)
 
 
 class _Probe(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, found: set[tuple[int, ...]]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, found: set[_Counts]) -> Tensor:
         ctx.found = found
         return x.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        ctx.found.add(references(grad))
+        ctx.found.add((sys.getrefcount(grad), references(grad)))
         return None, None

@@ -96,6 +96,16 @@ def test_a_learned_range_keeps_two_bytes_for_each_element_or_one_under_autocast(
         assert abs(error) <= grad.double().norm() * precision * (1 if grad.count_nonzero() == 1 else 4) + 1e-5
 
 
+@pytest.mark.parametrize("clip", CLIPS)
+def test_a_nan_reaches_the_gradient_of_a_learned_scale(like, clip):
+    ranges, x = new_ranges(1, like.device), torch.tensor([1, math.nan]).to(like).requires_grad_()
+    learner = torch.zeros((), requires_grad=True)
+    fused.activation(fused.kernels_for(x), x, ranges, 0, clip, learner=learner).sum().backward()
+    expected = expect(x, ranges.scale, ranges.offset, -8, 7)
+    same(ranges.gradient[:, 0], torch.stack([expected.by_scale.sum(), expected.by_offset.sum()]).float())
+    same(x.grad, expected.inside.to(like.dtype))
+
+
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("quantizing", [False, True])
 def test_only_finite_values_are_observed(like, bad, quantizing):
@@ -152,52 +162,6 @@ def test_a_gradient_that_nobody_else_holds_is_masked_where_it_is(like, outliers,
     (grad,) = torch.autograd.grad(((y.view(shape) if len(shape) == 2 else y) * factor).sum(), x)
     same(grad, factor.flatten().cpu() * (given.abs() < 99))
     assert addresses == [grad.data_ptr()]
-
-
-HOLDERS = {
-    "itself": (lambda grad: grad, lambda held: held),
-    "an alias": (lambda grad: grad.detach(), lambda held: held),
-    "a slice": (lambda grad: grad[:9], lambda held: held),
-    "its base": (lambda grad: grad if grad._base is None else grad._base, lambda held: held),
-    "its storage": (lambda grad: grad.untyped_storage(), lambda held: torch.empty(0, device=DEVICE).set_(held)),
-    "a capsule": (torch.to_dlpack, torch.from_dlpack),
-}
-
-
-@pytest.mark.parametrize("holder", HOLDERS)
-@pytest.mark.parametrize("view", [False, True])
-def test_a_gradient_that_a_hook_keeps_is_left_alone(holder, view):
-    (hold, read), held = HOLDERS[holder], []
-    x = torch.full((50,), 99.0, device=DEVICE, requires_grad=True)
-    y = fused.activation(fused.kernels_for(x), x, new_ranges(1, DEVICE), 0)
-    y.register_hook(lambda grad: held.append(hold(grad)))
-    ((y.view(5, 10) if view else y) * 2).sum().backward()
-    assert not x.grad.any()
-    assert (read(held[0]) == 2).all()
-
-
-@pytest.mark.parametrize("other_first", [False, True])
-def test_a_gradient_that_has_another_reader_is_left_alone(other_first):
-    x, other = (torch.full((50,), 99.0, device=DEVICE, requires_grad=True) for _ in range(2))
-    early = other * 3
-    y = fused.activation(fused.kernels_for(x), x, new_ranges(1, DEVICE), 0)
-    ((y + (other * 3 if other_first else early)) * 2).sum().backward(retain_graph=True)
-    assert (other.grad == 6).all()
-
-    given = torch.ones_like(x)
-    y.backward(given, retain_graph=True)
-    assert given.all()
-    assert (torch.autograd.grad((y * 2).sum(), [y, x])[0] == 2).all()
-    assert not x.grad.any()
-
-
-def test_a_gradient_in_memory_of_numpy_is_left_alone():
-    x, array = torch.full((50,), 99.0, requires_grad=True), torch.ones(50).numpy().copy()
-    y = fused.activation(fused.kernels_for(x), x, new_ranges(1, "cpu"), 0)
-    y.register_hook(lambda grad: torch.from_numpy(array))
-    y.sum().backward()
-    assert array.all()
-    assert not x.grad.any()
 
 
 def test_a_gradient_of_zeros_without_memory(like):

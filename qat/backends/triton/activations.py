@@ -22,6 +22,7 @@ _FORWARD_TILE, _MASKED_TILE, _ZEROING_TILE, _LEARNED_TILE = (2048, 4), (4096, 8)
 # free. ± that code marks an element that the clip or the grid has stopped: all those on one side have the derivatives
 # of the clip's bound.
 _COARSE_PARTS, _FINE_PARTS = tl.constexpr(250), tl.constexpr(65000)
+_FINE_NAN = tl.constexpr(-32768.0)
 _SLOPES = {"coarse slopes": torch.int8, "fine slopes": torch.int16}
 
 
@@ -83,7 +84,8 @@ def _to_code(
     above = ~inside & (error < 0)
     if HIGH is not None:
         above |= x == HIGH
-    return _whole(tl.where(inside & passes, error * PARTS, tl.where(above, STOPPED, -STOPPED)), dtype)
+    code = tl.where(inside & passes, error * PARTS, tl.where(above, STOPPED, -STOPPED))
+    return _whole(code if dtype == tl.int8 else tl.where(x == x, code, _FINE_NAN), dtype)
 
 
 @triton.jit
@@ -186,6 +188,9 @@ def _learned(
         passes, above = tl.abs(code) < 0.504, code > 0
         slope = tl.where(passes, code, tl.where(above, high[0], low[0]))
         inside = passes | (tl.where(above, high[1].to(tl.float32), low[1].to(tl.float32)) != 0)
+        if saved.dtype == tl.int16:
+            is_number = saved.to(tl.float32) != _FINE_NAN
+            slope, inside = tl.where(is_number, slope, float("nan")), inside & is_number
     else:
         x, passes = _clip(saved.to(tl.float32), LOW, HIGH)
         slope, inside = _slope(x, scale, offset, QMIN, QMAX, SHIFT)
