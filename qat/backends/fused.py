@@ -153,17 +153,23 @@ class _Masked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        # Zeroing the few clamped elements where they are spares a pass over all the others.
-        may_write = ctx.stops_few and type(grad) is Tensor and not torch.compiler.is_compiling()
-        may_write = may_write and ownership.is_unshared(sys.getrefcount(grad), torch_private.references(grad))
         (kernels, strides, dtype), (mask,) = ctx.layout, getattr(ctx, "kept", None) or ctx.saved_tensors
+        # Zeroing the few clamped elements where they are spares a pass over all the others.
+        in_place = (
+            ctx.stops_few
+            and grad.dtype == dtype
+            and type(grad) is Tensor
+            and not torch.compiler.is_compiling()
+            and ownership.is_unshared(sys.getrefcount(grad), torch_private.references(grad))
+        )
         # A gradient penalty differentiates the result again, and that is linear in `grad`.
         again = torch.is_grad_enabled()
         source = laid_out(torch.ones_like(grad) if again else grad, strides)
-        if may_write and source.dtype == dtype:
-            kernels.zero_masked(result := source, mask)
+        result = source if in_place else torch.empty_like(source, dtype=dtype)
+        if in_place:
+            kernels.zero_masked(result, mask)
         else:
-            kernels.masked(source, result := torch.empty_like(source, dtype=dtype), mask)
+            kernels.masked(source, result, mask)
         return grad * result if again else result, None
 
 

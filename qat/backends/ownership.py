@@ -19,7 +19,7 @@ _Counts = tuple[int, tuple[int, ...]]
 
 
 def is_unshared(direct: int, counts: tuple[int, ...]) -> bool:
-    """Call this first in `backward(ctx, grad)`, with `sys.getrefcount(grad)` and `references(grad)`.
+    """Pass `sys.getrefcount(grad)` and `references(grad)` from `backward` itself, while `grad` has no other name.
 
     A Python call holds more references while a compiled function is running anywhere. The first two counts are one
     call apart, so their difference tells such states apart, and a count from one never matches in another.
