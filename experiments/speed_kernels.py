@@ -65,8 +65,8 @@ def _cases(x: torch.Tensor, block: tuple[int, int] | None, peers: bool) -> Itera
         )
 
 
-def _training_cases(x: torch.Tensor) -> Iterator[tuple[str, Callable[[], Any], Callable[[], Any]]]:
-    """An observed activation as a step runs it, with its mask. `x` is standard normal."""
+def _activation_cases(x: torch.Tensor) -> Iterator[tuple[str, str, Callable[[], Any], Callable[[], Any]]]:
+    """What a step does to an observed activation: the job, its case, what to time, set-up. `x` is standard normal."""
     kernels, y = fused.kernels_for(x), torch.empty_like(x)
     ranges = Ranges(Spec(), *torch.zeros(5, device="cuda"))
 
@@ -75,10 +75,14 @@ def _training_cases(x: torch.Tensor) -> Iterator[tuple[str, Callable[[], Any], C
 
     ranges.scale.fill_(0.05)
     for name, clip in (("plain", None), ("ReLU", RELU)):
-        yield f"masking copies|{name}", partial(forward, clip), partial(_empty, ranges)
+        yield "masking", name, partial(forward, clip), partial(_empty, ranges)
     for name, limit in (("none", 6.4), ("1%", 2.58), ("half", 0.674)):
         ranges.scale.fill_(limit / 128)
-        yield f"zeroing copies|{name}", partial(kernels.zero_masked, y, forward(None)), tuple
+        yield "zeroing", name, partial(kernels.zero_masked, y, forward(None)), tuple
+    observer = qat.observers.from_spec(Spec(observer="histogram"))
+    observer.allocate(1, "cuda")
+    for name, values in (("normal", x), ("after ReLU", x.relu())):
+        yield "histogram", name, partial(observer.accumulate, values), tuple
 
 
 def kernel_shares(elements: int, repeats: int, peers: bool) -> dict[str, Any]:
@@ -91,13 +95,8 @@ def kernel_shares(elements: int, repeats: int, peers: bool) -> dict[str, Any]:
         for granularity, block in (("tensor", None), ("channel", (1, WIDTH)), ("group", (1, 32))):
             for name, copies, run, reset in _cases(x, block, peers):
                 shares[f"{name}|{label}|{granularity}"] = copies * copy / _milliseconds(run, reset, repeats)
-        for name, run, reset in _training_cases(x):
-            shares[name.replace("|", f"|{label}|")] = _milliseconds(run, reset, repeats) / copy
-        observer = qat.observers.from_spec(Spec(observer="histogram"))
-        observer.allocate(1, "cuda")
-        for data, values in (("normal", x), ("after ReLU", x.relu())):
-            time = _milliseconds(lambda values=values, observer=observer: observer.accumulate(values), tuple, repeats)
-            shares[f"histogram copies|{label}|{data}"] = time / copy
+        for job, case, run, reset in _activation_cases(x):
+            shares[f"{job} copies|{label}|{case}"] = _milliseconds(run, reset, repeats) / copy
     return shares
 
 
