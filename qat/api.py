@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,8 @@ from qat.graph.method import before_ranges
 from qat.graph.recording import untouched
 from qat.graph.runtime import Runtime, runtime_of, unwrapped
 from qat.methods.mixed_precision import spend_budget
+from qat.report.guard import Guard
+from qat.torch_private import BatchNorm
 
 logger = logging.getLogger("qat")
 
@@ -70,17 +73,22 @@ def calibrate(model: Model, batches: Iterable[Any], *, forward: Callable[[Any], 
                     run()
         else:
             _note_untrained_norms(runtime)
+            first = list(islice(runs, 1))
+            runs = chain(first, runs)
             injection.calibrate(runtime, runs if runtime.calibrated else _starting(runtime, runs))
+            guard = Guard(runtime, first[0] if first else None)
             if runtime.config.methods.average_bits is not None:
                 spend_budget(runtime, kept)
             for method in runtime.methods:
                 method.after_calibration(runtime, kept)
+            guard.check()
     return model
 
 
 def _note_untrained_norms(runtime: Runtime) -> None:
-    norms = [weight.norm for weight in runtime.folded if weight.norm and weight.norm.variance.module.training]
-    if norms and all(bool((norm.variance.whole() == 1).all()) for norm in norms):
+    variances = [weight.norm.variance for weight in runtime.folded if weight.norm]
+    variances = [each for each in variances if isinstance(each.module, BatchNorm) and each.module.training]
+    if variances and all(bool((variance.whole() == 1).all()) for variance in variances):
         logger.warning(
             "This model's BatchNorm layers have never been trained, so eval mode shows calibration other values than "
             "training will see. To train from scratch, leave out qat.calibrate: the first step then sets the ranges."

@@ -120,8 +120,9 @@ class QuantizationAwareTraining(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # A checkpoint of another precision or mode starts a new run, with its own seed and the whole schedule.
         # Key by key, so that a key which a later release adds does not make it another run.
-        (mode, grids), (own_mode, own_grids) = map(json.loads, (state_dict["run"], self._run_key()))
-        resumes = mode == own_mode and not any(_differences(grids, own_grids))
+        mode, grids = json.loads(state_dict["run"])
+        own = self.config.as_begun(QuantConfig.from_dict(grids))
+        resumes = mode == own.mode and not any(_differences(grids, _grids(own)))
         self._bookmark.load(state_dict.get("bookmarks", []) if resumes else [])
         self._clock = Clock(**state_dict["clock"]) if resumes and state_dict["clock"] else None
         self._started = resumes and state_dict["started"]
@@ -133,7 +134,7 @@ class QuantizationAwareTraining(Callback):
 
     def _keeps(self, found: QuantConfig, where: str = "checkpoint") -> bool:
         """Whether quantizers made with another config serve this run."""
-        wanted = with_widths_of(self.config, found)
+        wanted = with_widths_of(self.config, found).as_begun(found)
         differences = [
             *_differences(found.methods.average_bits, wanted.methods.average_bits, "methods.average_bits"),
             *_differences(_grids(found), _grids(wanted)),
@@ -164,7 +165,7 @@ class QuantizationAwareTraining(Callback):
         companions.keep_averages_float(trainer)
         runtime = self._own_runtime(pl_module)
         if runtime is not None:
-            config = with_widths_of(self.config, runtime.config)
+            config = with_widths_of(self.config, runtime.config).as_begun(runtime.config)
             state.reconfigure(runtime, late_rounding.going_on(config, runtime.config, self._started))
         self._started &= runtime is not None
         if not pl_module.automatic_optimization:

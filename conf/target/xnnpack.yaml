@@ -17,3 +17,7 @@ fuse:
   add: *clips
   mul: *clips
 share: [cat, max_pool]
+kernels: [conv, conv_transpose, linear, add, sub, mul, cat, avg_pool, max_pool, mean, interpolate, relu, relu6, hardtanh]
+# Its kernel with a float result takes an input that is quantized as it arrives.
+float_results: [linear]
+float_results_dynamic: true

@@ -104,23 +104,25 @@ def activation(
     observe: bool = False,
     in_place: bool = False,
     learner: Tensor | None = None,
+    shared: bool = False,
 ) -> Tensor:
     """Clip, observe and quantize a non-empty tensor with the range at `site`.
 
     With `learner`, a leaf that requires a gradient, the backward pass adds to `ranges.gradient` whenever it would reach
     that leaf. It then needs the input, and otherwise only a mask. Triton's kernels keep the rounding error in the
-    input's place: in two bytes for float32, and in one under autocast, whose gradients are no finer.
+    input's place: in two bytes for float32, and in one under autocast, whose gradients are no finer. `shared` is as
+    for `dynamic`.
     """
     warn_if_coarse(x.dtype, ranges.spec.qmin, ranges.spec.qmax)
     if not is_dense(x) or (in_place and x.is_leaf and x.requires_grad):
-        y = activation(kernels, x.clone(), ranges, site, clip, observe, False, learner)
+        y = activation(kernels, x.clone(), ranges, site, clip, observe, False, learner, shared)
         return x.copy_(y) if in_place else y
     job = kernels, ranges, site, clip, observe, in_place
     if torch.is_grad_enabled():
         if learner is not None:
             return _learned(x, learner, job)
         if x.requires_grad:
-            return _masked(x, job)
+            return _masked(x, (*job, shared))
     y = x if in_place else torch.empty_like(x)
     kernels.activation(x, y, ranges, site, clip, observe, "")
     if in_place:
@@ -140,12 +142,19 @@ def dynamic(
     return _dynamic(x if is_dense(x) and x.stride(-1) == 1 else x.contiguous(), (kernels, spec, width, dtype, shared))
 
 
+def _keep(ctx: Any, mask: Tensor, shared: bool) -> None:
+    if shared:
+        ctx.kept = (mask,)
+    else:
+        ctx.save_for_backward(mask)
+
+
 class _Masked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, job: tuple[Any, ...]) -> Tensor:
-        kernels, ranges, site, clip, observe, in_place = job
+        kernels, ranges, site, clip, observe, in_place, shared = job
         y = x if in_place else torch.empty_like(x)
-        ctx.save_for_backward(kernels.activation(x, y, ranges, site, clip, observe, "mask"))
+        _keep(ctx, kernels.activation(x, y, ranges, site, clip, observe, "mask"), shared)
         ctx.layout, ctx.stops_few = (kernels, x.stride(), x.dtype), clip is None
         if in_place:
             ctx.mark_dirty(x)
@@ -178,11 +187,7 @@ class _Dynamic(_Masked):
     def forward(ctx: Any, x: Tensor, job: tuple[Any, ...]) -> Tensor:
         kernels, spec, width, dtype, shared = job
         y = torch.empty_like(x, dtype=dtype)
-        mask = kernels.dynamic(x, y, spec, width)
-        if shared:
-            ctx.kept = (mask,)
-        else:
-            ctx.save_for_backward(mask)
+        _keep(ctx, kernels.dynamic(x, y, spec, width), shared)
         ctx.layout, ctx.stops_few = (kernels, x.stride(), x.dtype), True
         return y
 

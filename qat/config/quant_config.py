@@ -12,13 +12,13 @@ from qat.config import specs, values
 from qat.config.files import plain
 from qat.config.methods import Methods
 from qat.config.rules import PART_KEYS, Draft, Rule, covers, read_parts, read_rules
-from qat.config.schema import Attention, Bias, OpSpecs, Schedule, Spec
+from qat.config.schema import Attention, Bias, OpSpecs, Placement, Schedule, Spec
 from qat.config.target import Target
 from qat.errors import ConfigError
 
 log = logging.getLogger("qat.config")
 
-_OPTIONS = ("name", "enabled", "mode", "attention", "strict", "include")
+_OPTIONS = ("name", "enabled", "mode", "attention", "placement", "strict", "include")
 KEYS = (*_OPTIONS, *PART_KEYS, "rules", "schedule", "methods", "target")
 _SYSTEMATIC_NAME = re.compile(r"(a\d+)?(w\d+)?(g\d+)?")
 _FLOAT = OpSpecs(None, None, None, "float")
@@ -49,6 +49,7 @@ class QuantConfig:
     schedule: Schedule = field(default_factory=Schedule)
     methods: Methods = field(default_factory=Methods)
     enabled: bool = True
+    placement: Placement = "runtime"
     # What the config was made from, so that another target can adapt it afresh. `dataclasses.replace` drops it.
     _layers: tuple[Layer, ...] = field(default=(), init=False, compare=False, repr=False)
 
@@ -83,6 +84,29 @@ class QuantConfig:
         if op_kind == "embedding" and self.target.embedding == "activation" and resolved.weight and activation:
             return replace(resolved, weight=replace(activation, observer=resolved.weight.observer))
         return resolved
+
+    @property
+    def follows_runtime(self) -> bool:
+        """Whether ops that the target's runtime computes in float are left without quantizers."""
+        return self.placement == "runtime" and bool(self.target.kernels)
+
+    def pins(self, module_path: str, op_kind: str, is_layer: bool) -> bool:
+        """Whether a rule asks for this op's output by itself or, between layers, for the op by its kind."""
+        for rule in self.rules:
+            first, last = (dict(rule.parts).get(part) for part in specs.ACTIVATIONS)
+            names_kind = rule.op and not is_layer and (first or last)
+            if (names_kind or (last and last != first)) and rule.selects(module_path, op_kind):
+                return True
+        return False
+
+    def as_begun(self, stored: QuantConfig) -> QuantConfig:
+        """This config for going on with a run that began before its target knew the runtime's kernels."""
+        if stored.target == self.target or stored.target != self.target.as_in_format_1():
+            return self
+        weight = self.weight
+        if weight and stored.weight and weight.mapping == self.target.weight_mapping:
+            weight = replace(weight, mapping=stored.weight.mapping)
+        return replace(self, target=stored.target, weight=weight, placement=stored.placement)
 
     def variants(self) -> list[OpSpecs]:
         """The specs of an op that no rule selects, then those of an op that each rule alone does."""
@@ -176,6 +200,7 @@ def build(layers: Sequence[Layer], target: Target) -> QuantConfig:
         raise ConfigError(f"{missing[0]}.bits is missing. Give it, or start from a preset, as in 'base: a8w8'.")
 
     draft.finish()  # what can work nowhere is said first, and without blaming the target
+    _prefer_mapping(draft, target)
     changed = target.fit(draft)
     attention = fields.get("attention", "around")
     if target.attention not in (None, attention) and "attention" not in draft.explicit:
@@ -188,6 +213,15 @@ def build(layers: Sequence[Layer], target: Target) -> QuantConfig:
     if changed and config.enabled:
         log.info("The target '%s' adapted %s: %s.", target.name, config.name, "; ".join(changed))
     return config
+
+
+def _prefer_mapping(draft: Draft, target: Target) -> None:
+    """Weights in groups, and those beside float activations, reach no kernel that minds a zero point."""
+    weight = draft.specs["weight"]
+    is_free = weight.mapping == "affine" and weight.qmin < 0 and not weight.zero_point
+    meets_integers = not draft.quantized.isdisjoint(specs.ACTIVATIONS) and weight.granularity != "group"
+    if target.weight_mapping and is_free and meets_integers and "weight.mapping" not in draft.explicit:
+        draft.specs["weight"] = replace(weight, mapping=target.weight_mapping)
 
 
 def _systematic_name(config: QuantConfig) -> str:

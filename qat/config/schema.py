@@ -12,6 +12,7 @@ Mapping = Literal["affine", "symmetric", "symmetric_no_clip"]
 Granularity = Literal["tensor", "channel", "group", "token"]
 Bias = Literal["float", "int32"]
 Attention = Literal["around", "inside"]
+Placement = Literal["runtime", "every_op"]
 
 # The names that a config may use. Registering an op or an observer adds to these.
 OP_KINDS: set[str] = {

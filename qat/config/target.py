@@ -56,6 +56,20 @@ class Target:
     share: tuple[str, ...] = ()  # inputs and output use one range
     rules: tuple[Rule, ...] = ()  # applied after the config's
     delegate: Literal["xnnpack", "arm"] | None = None  # the ExecuTorch backend of a .pte file
+    kernels: tuple[str, ...] = ()  # the kinds that the runtime can compute in integers
+    float_results: tuple[str, ...] = ()  # the layers among them that can give a float result
+    float_results_dynamic: bool = False  # to do so, they find a range for each token of their input
+    weight_mapping: Mapping | None = None  # replaces a preset's, where integer kernels read the weights
+    weight_limit: int | None = None  # the largest code that its kernels can multiply by an 8-bit activation
+
+    def __post_init__(self) -> None:
+        if self.weight_limit is not None and not 1 <= self.weight_limit <= 127:
+            raise ConfigError(f"target.weight_limit must be from 1 to 127, or null, not {self.weight_limit}.")
+
+    def as_in_format_1(self) -> Target:
+        """Without the keys that targets have gained since."""
+        later = ("kernels", "float_results", "float_results_dynamic", "weight_mapping", "weight_limit")
+        return replace(self, **{name: getattr(Target, name) for name in later})
 
     @classmethod
     def from_dict(cls, data: object) -> Target:
@@ -63,7 +77,7 @@ class Target:
         fields: dict[str, Any] = {}
         for name, value in values.section(data, kinds, "target").items():
             key = f"target.{name}"
-            if name in ("ops", "share"):
+            if name in ("ops", "share", "kernels", "float_results"):
                 fields[name] = read_kinds(value, key)
             else:
                 reader = {"precisions": _read_precisions, "fuse": _read_fusions, "rules": read_rules}.get(name)
@@ -79,6 +93,15 @@ class Target:
     def quantizes(self, op_kind: str) -> bool:
         """Whether an op of this kind gets quantizers when it is not fused into another."""
         return not self.ops or op_kind in self.ops
+
+    def limited(self, weight: Spec, activation: Spec) -> Spec:
+        """The weight's grid in a layer that sums products of the two, so that no sum saturates."""
+        limit = self.weight_limit
+        has_kernel = activation.bits <= 8 and weight.bits <= 8 and not (activation.dynamic or weight.group_size)
+        is_symmetric = weight.mapping != "affine" and weight.qmin < 0 and not weight.zero_point_shift
+        if limit is None or not (has_kernel and is_symmetric) or weight.scale is not None or weight.qmax <= limit:
+            return weight
+        return replace(weight, qmin=-limit, qmax=limit)
 
     def fit(self, draft: Draft, prefix: str = "") -> list[str]:
         """Adapt the draft and return what changed. An explicit setting that would have to change is refused."""

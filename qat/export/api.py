@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 import os
+import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,8 +21,8 @@ from torch import Tensor, nn
 from qat import torch_private
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
-from qat.export import formats, verification
-from qat.export.job import Job, Runner
+from qat.export import formats, speed, verification
+from qat.export.job import Job, Runner, Written
 from qat.export.signature import FlatModel
 from qat.export.tracing import DynamicAxes, quiet
 from qat.export.verification import Verification
@@ -64,7 +66,7 @@ def export(
         example_inputs: A tensor, a tuple of positional arguments, or a mapping of keyword arguments.
         format: Overrides the suffix. `compressed-tensors` writes a folder, and needs no example inputs.
         verify: Batches, each like `example_inputs`, on which to compare the file in its real runtime with the model.
-            True takes the example inputs.
+            True takes the example inputs. The file is also timed there, against the float model.
         dynamic_axes: The axes of each input that may vary, as in `{"input_ids": [0, 1]}`. By default, axis 0 of every
             input for ONNX, and none for the other formats.
         accelerator: For a `.pte` file of the target `arm`: the NPU, by default `ethos-u85-256`.
@@ -101,8 +103,9 @@ def export(
         runtime, flat = _runtime_over(model), FlatModel(model, example_inputs)
         batches = [flat.example] if verify is True else map(flat.flatten, verify or ())
         axes = _dynamic_axes(flat, dynamic_axes, chosen.dynamic_batch)
+        job = Job(runtime, flat, path, axes, accelerator)
         with _writing(path):
-            written = writer.write(Job(runtime, flat, path, axes, accelerator))
+            written = writer.write(job)
         if written.undelegated:
             message = f"These ops of {path.name} were not delegated, and run on the CPU: "
             warnings.warn(f"{message}{', '.join(written.undelegated)}.", QatWarning, stacklevel=2)
@@ -111,8 +114,24 @@ def export(
             runner = written.runner() if written.runner else writer.load(path)
             layers = partial(writer.layer_values, path) if hasattr(writer, "layer_values") else None
             result = verification.verify(runtime, flat, runner, batches, layers)
+            if chosen.timed and runtime.config.enabled and written.runner is None:
+                result = _timed(result, writer, job, written, runner)
     size = sum(file.stat().st_size for file in (path, *written.companions))
     return Exported(path, chosen.name, size, written.companions, written.undelegated, result)
+
+
+def _timed(result: Verification, writer: ModuleType, job: Job, written: Written, runner: Runner) -> Verification:
+    float_layers = writer.float_layers(job.path) if hasattr(writer, "float_layers") else written.float_layers
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=QatWarning):
+        in_float = replace(job, path=Path(folder) / job.path.name, in_float=True)
+        writer.write(in_float)
+        calls = [partial(each, *job.flat.example) for each in (runner, writer.load(in_float.path))]
+        seconds, float_seconds = speed.median_seconds(calls)
+    if speed.is_slower(seconds, float_seconds):
+        ratio, reason = seconds / float_seconds, speed.why_slower(job.runtime, float_layers)
+        message = f"{job.path.name} takes {ratio:.2f} times as long as the float model in {runner.name}. {reason}"
+        warnings.warn(message, QatWarning, stacklevel=3)
+    return replace(result, relative_time=seconds / float_seconds, float_layers=float_layers)
 
 
 def check_format(config: QuantConfig, format: str) -> None:

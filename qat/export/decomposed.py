@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
+from qat.config import Spec
 from qat.export import rewrites
 from qat.export.capture import Grid, Stored
 from qat.export.job import Job, Runner, Written
@@ -52,6 +53,18 @@ class _Decomposed(Emitter):
         parameters = (grid.scale, grid.zero_point, grid.qmin, grid.qmax, _dtype(grid.qmin, grid.qmax))
         return DEQUANTIZE(QUANTIZE(x, *parameters), *parameters)
 
+    def dynamic(self, x: Tensor, spec: Spec) -> Tensor | None:
+        limits = spec.qmin, spec.qmax, torch.int8
+        if self.delegate != "xnnpack" or (spec.granularity, spec.mapping, *limits[:2]) != (
+            "token",
+            "affine",
+            -128,
+            127,
+        ):
+            return None
+        grid = ops.choose_qparams_per_token_asymmetric(x, torch.int8)
+        return ops.dequantize_per_token(ops.quantize_per_token(x, *grid, *limits), *grid, *limits, torch.float32)
+
     def constant(self, stored: Stored) -> Tensor:
         name, item, scalars = self.buffers[stored]
         codes = getattr(self.constants, name)
@@ -77,12 +90,14 @@ class _Decomposed(Emitter):
 
 def program_of(job: Job) -> ExportedProgram:
     delegate, flat = job.runtime.config.target.delegate, job.flat
-    traced = trace(job.runtime, flat, _Decomposed(delegate), job.dynamic_axes).module()
+    traced = trace(job.runtime, flat, _Decomposed(delegate), job.dynamic_axes, job.in_float).module()
     graph = traced.graph
     rewrites.drop_checks(graph)
     if delegate == "arm":
         rewrites.means_to_pools(graph)
         rewrites.matmuls_to_bmm(graph)
+    if delegate == "xnnpack":
+        rewrites.look_up_codes(graph)
     rewrites.surround_with_pairs(graph)
     for node in graph.nodes:
         node.meta.pop("nn_module_stack", None)

@@ -17,7 +17,9 @@ from qat.errors import QatError
 
 @dataclass(frozen=True)
 class Format:
-    """Its module has `write`, and may have `check(config)`, `load(path)` and `layer_values(path, inputs)`."""
+    """Its module has `write`, and may have `check(config)`, `load(path)`, `layer_values(path, inputs)` and
+    `float_layers(path)`.
+    """
 
     name: str
     suffix: str | None
@@ -26,6 +28,7 @@ class Format:
     packages: tuple[str, ...] = ()
     traced: bool = True  # if not, `write(model, path)` needs no example inputs
     dynamic_batch: bool = False  # by default
+    timed: bool = False  # its runtime is one that people ship, so its speed means something
 
     def open(self) -> ModuleType:
         require(self.packages, self.extra, f"The {self.name} format")
@@ -34,9 +37,9 @@ class Format:
 
 _ONNX = ("onnx", "onnxscript", "onnxruntime")
 FORMATS = (
-    Format("onnx", ".onnx", "onnx_qdq", "onnx", _ONNX, dynamic_batch=True),
+    Format("onnx", ".onnx", "onnx_qdq", "onnx", _ONNX, dynamic_batch=True, timed=True),
     Format("pt2", ".pt2", "decomposed"),
-    Format("pte", ".pte", "pte", "executorch", ("executorch",)),
+    Format("pte", ".pte", "pte", "executorch", ("executorch",), timed=True),
     Format("encodings", ".encodings", "encodings", "onnx", _ONNX, dynamic_batch=True),
     Format("compressed-tensors", None, "compressed_tensors", "llm", ("transformers",), traced=False),
 )

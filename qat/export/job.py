@@ -24,6 +24,7 @@ class Job:
     path: Path
     dynamic_axes: DynamicAxes
     accelerator: str | None
+    in_float: bool = False  # write the float model, to time the file against
 
 
 class Runner:
@@ -67,4 +68,5 @@ class Runner:
 class Written:
     companions: tuple[Path, ...] = ()  # further files that belong to the export
     undelegated: tuple[str, ...] = ()
+    float_layers: tuple[str, ...] = ()  # where the writer can tell, without asking the runtime
     runner: Callable[[], Runner] | None = None  # where the file itself cannot run on this machine

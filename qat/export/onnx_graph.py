@@ -74,7 +74,7 @@ class MarkedModel:
 
 def marked_model(job: Job, *, fusing: bool) -> MarkedModel:
     markers, flat = _Markers(fusing), job.flat
-    program = trace(job.runtime, flat, markers, job.dynamic_axes)
+    program = trace(job.runtime, flat, markers, job.dynamic_axes, job.in_float)
     try:
         exported = torch.onnx.export(program, opset_version=OPSET, dynamo=True, optimize=True, verbose=False)
     except torch.onnx.OnnxExporterError as error:

@@ -20,7 +20,7 @@ from torch.export import ExportedProgram
 
 from qat.config import QuantConfig
 from qat.errors import QatError
-from qat.export import decomposed
+from qat.export import decomposed, rewrites
 from qat.export.formats import require
 from qat.export.job import Job, Runner, Written
 from qat.export.tracing import first_line, root_cause
@@ -92,6 +92,7 @@ def write(job: Job) -> Written:
     for_arm = job.runtime.config.target.delegate == "arm"
     what = (job.accelerator or DEFAULT_ACCELERATOR) if for_arm else "XNNPACK"
     program = decomposed.program_of(job)
+    float_layers = rewrites.float_layers(program)
     with _explained(what):
         partitioner = _ethos_u(what) if for_arm else _xnnpack()
         lowered = _lower(program, partitioner)
@@ -104,7 +105,7 @@ def write(job: Job) -> Written:
     with atomic_path(job.path) as scratch:
         scratch.write_bytes(data)
     runner = partial(_tosa_runner, job, partitioner.tosa_spec) if for_arm else None
-    return Written(undelegated=undelegated, runner=runner)
+    return Written(undelegated=undelegated, float_layers=float_layers, runner=runner)
 
 
 def load(path: Path) -> Runner:

@@ -6,6 +6,7 @@ import operator
 
 import torch
 from torch import Tensor, fx
+from torch.export import ExportedProgram
 
 from qat.torch_private import quantized_decomposed, tree_leaves
 
@@ -66,6 +67,49 @@ def surround_with_pairs(graph: fx.Graph) -> None:
         for user in list(node.users)[1:]:
             with graph.inserting_before(user):
                 user.replace_input_with(node, graph.node_copy(node))
+
+
+def look_up_codes(graph: fx.Graph) -> None:
+    """Have an embedding pick its rows first and dequantize only those, where it would dequantize the whole table."""
+    for node in graph.find_nodes(op="call_function", target=aten.embedding.default):
+        table, indices = node.all_input_nodes
+        if _op(table) not in ("dequantize_per_tensor", "dequantize_per_channel"):
+            continue
+        with graph.inserting_before(node):
+
+            def in_float(value: fx.Node) -> fx.Node:
+                return graph.call_function(aten.to.dtype, (value, torch.float32))
+
+            def rows(value: fx.Node, indices: fx.Node = indices) -> fx.Node:
+                return graph.call_function(aten.embedding.default, (value, indices))
+
+            scale, zero_point = table.args[1:3]
+            if isinstance(scale, fx.Node) and isinstance(zero_point, fx.Node):
+                scale, zero_point = (
+                    in_float(rows(graph.call_function(aten.view.default, (part, [-1, 1]))))
+                    for part in (scale, zero_point)
+                )
+            steps = graph.call_function(aten.sub.Tensor, (in_float(rows(table.all_input_nodes[0])), zero_point))
+            result = graph.call_function(aten.mul.Tensor, (steps, scale))
+        result.meta["val"] = node.meta["val"]
+        node.replace_all_uses_with(result)
+        graph.erase_node(node)
+
+
+def float_layers(program: ExportedProgram) -> tuple[str, ...]:
+    """The weights of the layers that are not handed both their data and their weight as integers."""
+    signature = program.graph_signature
+    names = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+    found = []
+    for node in program.graph.nodes:
+        if _op(node) in _LAYERS and not all(
+            _op(source).startswith("dequantize") for source in node.all_input_nodes[:2]
+        ):
+            weight = node.all_input_nodes[1]
+            while weight.all_input_nodes:
+                weight = weight.all_input_nodes[0]
+            found.append(names.get(weight.name, weight.name).partition(".")[2] or node.name)
+    return tuple(dict.fromkeys(found))
 
 
 def means_to_pools(graph: fx.Graph) -> None:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
+from qat.config import Spec
 from qat.errors import QatError
 from qat.export.capture import (
     Capture,
@@ -53,6 +54,10 @@ class Emitter:
     def activation(self, x: Tensor, grid: Grid, label: str | None) -> Tensor:
         """`label` names a quantizer's call. It is None where `x` is put on a grid only so that an op can fuse."""
         raise NotImplementedError
+
+    def dynamic(self, x: Tensor, spec: Spec) -> Tensor | None:
+        """`x` on the grid that covers it, if the format has ops for that. Otherwise it is spelled out in float."""
+        return None
 
     def constant(self, stored: Stored) -> Tensor:
         raise NotImplementedError
@@ -97,7 +102,8 @@ class _Tracing(Evaluation):
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         if quantizer.table is None:
-            return self.resized_weight(quantizer, x)
+            own = self.emitter.dynamic(x, quantizer.spec)
+            return self.resized_weight(quantizer, x) if own is None else own
         if any(isinstance(size, int) and size == 0 for size in x.shape):
             return x
         self.require(quantizer)
@@ -184,11 +190,11 @@ def _scratch_sites(runtime: Runtime) -> Iterator[None]:
         runtime.sites = own
 
 
-def trace(runtime: Runtime, flat: FlatModel, emitter: Emitter, axes: DynamicAxes) -> ExportedProgram:
+def trace(runtime: Runtime, flat: FlatModel, emitter: Emitter, axes: DynamicAxes, in_float: bool) -> ExportedProgram:
     activations = [q for q in runtime.quantizers if q.plan.weight is None and q.table is not None and q.ready]
     captured = Captured({quantizer: grid_of(quantizer) for quantizer in activations})
     with untouched(flat, training=False), _scratch_sites(runtime):
-        with executing(runtime, partial(Capture, runtime, captured)):
+        with executing(runtime, _unquantized if in_float else partial(Capture, runtime, captured)):
             try:
                 flat.output_names = [name for name, _ in flat.named_outputs([x.clone() for x in flat.example])]
             except QatError:
@@ -201,7 +207,7 @@ def trace(runtime: Runtime, flat: FlatModel, emitter: Emitter, axes: DynamicAxes
             raise parted_from_norm(captured.awaiting_norm.pop())
         flat.constants = nn.Module()
         emitter.start(captured.distinct(), flat.constants)
-        with executing(runtime, partial(_Tracing, runtime, captured, emitter)):
+        with executing(runtime, _unquantized if in_float else partial(_Tracing, runtime, captured, emitter)):
             try:
                 program = torch.export.export(
                     flat, tuple(flat.example), dynamic_shapes=dynamic_shapes(flat, axes), strict=False
@@ -217,6 +223,10 @@ def trace(runtime: Runtime, flat: FlatModel, emitter: Emitter, axes: DynamicAxes
     program = program.run_decompositions({})  # makes in-place ops functional, and decomposes nothing
     _drop_copies(program)
     return program
+
+
+def _unquantized(scope: Scope) -> None:
+    return None
 
 
 def root_cause(error: BaseException) -> BaseException:

@@ -23,6 +23,7 @@ from qat.graph.runtime import Runtime
 from qat.graph.scopes import Scope
 
 _BOUNDARY_SHARE = 0.02  # of a layer's values; if more of them differ, rounding alone is no likely cause
+_NAMED = 4
 _LAYER_SAMPLES = 8  # every layer's values are held at once, so only this many samples are followed through
 
 
@@ -39,14 +40,19 @@ class LayerDifference(NamedTuple):
 
 @dataclass(frozen=True)
 class Verification:
-    """How far a file is from the model in eval mode. A step is one unit of the output's quantizer."""
+    """How far a file is from the model in eval mode. A step is one unit of the output's quantizer.
+
+    For a float output, it is the unit that a quantizer like the model's last one would have there.
+    """
 
     runtime: str
-    max_steps: int | None  # None if no output is quantized
+    max_steps: int | None  # None if no activation has a stored range
     max_difference: float
     equal_predictions: float | None  # None if the first output has no axis to choose a class along
     predictions: int
     layers: tuple[LayerDifference, ...] | None  # those that differ, in order; None where the format cannot tell
+    relative_time: float | None = None  # of the file over that of the float model; None where it was not timed
+    float_layers: tuple[str, ...] = ()  # the weights of the layers that the runtime ran in float
 
     @property
     def first_divergence(self) -> LayerDifference | None:
@@ -66,6 +72,11 @@ class Verification:
                     "That is float rounding: a few values next to a boundary fall on its other side, and later layers "
                     "amplify the difference."
                 )
+        if self.relative_time is not None:
+            lines.append(f"The file takes {self.relative_time:.2f} of the float model's time there.")
+        if self.float_layers:
+            more = f" and {len(self.float_layers) - _NAMED} more" if len(self.float_layers) > _NAMED else ""
+            lines.append(f"These layers ran in float: {', '.join(self.float_layers[:_NAMED])}{more}.")
         return "\n".join(lines)
 
 
@@ -113,15 +124,15 @@ def _simulate(
 
 
 def _step_of(output: Tensor, seen: list[Quantizer]) -> float | None:
-    """The scale of the last quantizer on whose grid the output lies."""
-    if output.is_floating_point() and output.numel():
-        for quantizer in reversed(seen):
-            on_grid = (
-                apply_grid(quantizer, x, quantizer.parameters(), None).equal(x) for x in (output.flatten()[:64], output)
-            )
-            if all(on_grid):
-                return grid_of(quantizer).scale
-    return None
+    """The scale of the last quantizer on whose grid the output lies, or else of a grid that just covers it."""
+    if not (output.is_floating_point() and output.numel() and seen):
+        return None
+    for quantizer in reversed(seen):
+        parts = output.flatten()[:64], output
+        if all(apply_grid(quantizer, x, quantizer.parameters(), None).equal(x) for x in parts):
+            return grid_of(quantizer).scale
+    low, high = output.nan_to_num(0.0, 0.0, 0.0).aminmax()
+    return float(high.clamp(min=0) - low.clamp(max=0)) / (seen[-1].spec.qmax - seen[-1].spec.qmin) or None
 
 
 def _choices(output: Tensor) -> Tensor | None:

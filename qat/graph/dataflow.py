@@ -65,6 +65,8 @@ class Node:
     is_result: bool = False  # left the recorded function
     is_complex: bool = False  # reads or gives complex numbers
     pole: int | None = None  # the slot in which a zero makes its result or its gradient infinite
+    depthwise: bool = False  # a convolution with one filter for each channel
+    stands_in: bool = False  # a BatchNorm that runs in place of a module which spells out the same arithmetic
 
     @property
     def key(self) -> str:

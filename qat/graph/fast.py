@@ -133,8 +133,8 @@ class FastTraining(Training):
         return super().activation(quantizer, x) if result is None else result
 
     def operand(self, site: Site, quantizer: Quantizer, x: Tensor) -> Tensor:
-        """Layers that read one tensor in turn, as attention's projections do, share its quantized tokens."""
-        kernels = fused.kernels_for(x) if quantizer.table is None and site.plan.kind in _LAYERS else None
+        """Layers that read one tensor in turn, as attention's projections do, share its quantized values."""
+        kernels = fused.kernels_for(x) if site.plan.kind in _LAYERS and not quantizer.spec.learned else None
         if kernels is None:
             return self.activation(quantizer, x)
         dtype, last = _layer_dtype(x), self.last_input
@@ -143,7 +143,10 @@ class FastTraining(Training):
         shared = not (torch_private.saving_is_hooked() or x.is_inference())
         if shared and last is not None and last.source is x and last.circumstances == circumstances:
             return last.quantized
-        result = self._dynamic(kernels, quantizer, x, dtype, shared)
+        if quantizer.table is None:
+            result = self._dynamic(kernels, quantizer, x, dtype, shared)
+        else:
+            result = self.fused_activation(quantizer, x, None, False, shared)
         if shared and result is not None:
             self.last_input = _Input(x, circumstances, result)
         return super().activation(quantizer, x) if result is None else result
@@ -184,7 +187,9 @@ class FastTraining(Training):
         is_supported = fused.supports(table.spec, learner is not None and ranges.scale.is_cuda)
         return self.grids.setdefault(table, grids if is_supported else None)
 
-    def fused_activation(self, quantizer: Quantizer, x: Tensor, clip: Clip, in_place: bool) -> Tensor | None:
+    def fused_activation(
+        self, quantizer: Quantizer, x: Tensor, clip: Clip, in_place: bool, shared: bool = False
+    ) -> Tensor | None:
         """Clip, observe and quantize in one pass; None if no kernel can, and then nothing was done."""
         kernels = fused.kernels_for(x)
         if kernels is None or quantizer.table is None or not quantizer.ready or not x.numel():
@@ -199,7 +204,9 @@ class FastTraining(Training):
             if observe:
                 quantizer.observe(x)
             observe = False
-        return fused.activation(kernels, x, grids.ranges, quantizer.start, clip, observe, in_place, grids.learner)
+        return fused.activation(
+            kernels, x, grids.ranges, quantizer.start, clip, observe, in_place, grids.learner, shared
+        )
 
     def _dynamic(
         self, kernels: ModuleType, quantizer: Quantizer, x: Tensor, dtype: torch.dtype, shared: bool

@@ -13,7 +13,7 @@ from torch import nn
 
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
-from qat.graph import distributed, scopes, state
+from qat.graph import distributed, frozen_norms, scopes, state
 from qat.graph.dataflow import Dataflow, Node
 from qat.graph.executor import Calibration
 from qat.graph.plan import Plan
@@ -106,9 +106,11 @@ def inject(model: nn.Module, config: QuantConfig, run: Run) -> Runtime:
         if not config.enabled:
             return runtime
         _check_scripts(model, config)
+        runtime.stand_in(frozen_norms.find(scopes.named_scopes(model)))
         for nodes in distributed.from_all_ranks(_record(runtime, run)):
             flow.add(nodes)
         runtime.adopt(flow, _plan(runtime, flow))
+        runtime.stand_in(frozen_norms.recorded(flow))
         runtime.read_gains()
         if not runtime.quantizers:
             raise QatError(

@@ -76,6 +76,11 @@ INDEX: dict[Any, int] = {}
 
 # Their output lies on the grid of their input.
 KEEPS_GRID = frozenset({"relu", "max_pool"})
+BINARY = frozenset({"add", "sub", "mul", "div"})
+ACTIVATIONS = frozenset(
+    {"relu", "relu6", "hardtanh", "leaky_relu", "elu", "gelu", "silu", "mish", "softplus"}
+    | {"hardswish", "hardsigmoid", "sigmoid", "tanh"}
+)
 # They turn masked scores into ordinary values.
 ABSORBS_MASK = frozenset({"softmax", "sigmoid", "tanh", "exp", "relu", "max_pool", "attention"})
 
@@ -180,6 +185,9 @@ add_op(BATCH_NORM, [F.batch_norm])
 # One opaque function that holds several sites; attention.py takes it apart.
 MULTI_HEAD = Op("multi_head_attention")
 add_op(MULTI_HEAD, [F.multi_head_attention_forward])
+
+# The kinds that no user has registered.
+BUILT_IN = frozenset(op.kind for op in OPS)
 
 # These select or rearrange values of their first operand, and compute none.
 VIEWS = frozenset(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -14,6 +14,7 @@ from qat.graph.analysis import MASK_REASON, Analysis
 from qat.graph.callsites import split_label
 from qat.graph.dataflow import PARAMETER, Dataflow, Node, Operand, reachable
 from qat.graph.layouts import Layout
+from qat.graph.placement import NO_KERNEL, Placed, Placement
 from qat.graph.plan import Plan, QuantizerPlan, SitePlan, WeightPlan
 
 SKIPPED = "skipped by the config"
@@ -73,6 +74,7 @@ class _Planner:
         self.resolve = cache(config.resolve)
         self.index = {key: index for index, key in enumerate(self.nodes)}
         self.names = self._name_sites()
+        self.placed: dict[str, Placed] = {}
         self.floats = {key: reason for key in self.nodes if (reason := self._float_reason(key)) is not None}
         self.folds = {key: norm for key in self.nodes if (norm := self._folded_norm(key)) is not None}
         self.layer_of = {norm: key for key, norm in self.folds.items()}
@@ -82,6 +84,9 @@ class _Planner:
         self.producer_of = {user: key for key, user in self.fusions.items()}
         for key in self.producer_of:
             self.floats.pop(key, None)
+        if config.follows_runtime:
+            self._follow_runtime()
+        self.limited = {self._weight_source(key, slot): spec for key, slot, spec in self._limited_weights()}
 
         self.quantizers: dict[Hashable, QuantizerPlan] = {}
         self.shared: dict[Hashable, Hashable] = {}
@@ -101,7 +106,38 @@ class _Planner:
         return self.analysis.units.ends.get(key, self.nodes[key].kind)
 
     def _specs(self, key: str) -> OpSpecs:
-        return self.resolve(self.nodes[key].path, self._kind(key))
+        specs = self.resolve(self.nodes[key].path, self._kind(key))
+        placed = self.placed.get(key)
+        if placed is None:
+            return specs
+        first = specs.input_activation if placed.inputs else None
+        if first and not placed.output and self.config.target.float_results_dynamic:
+            first = Spec(first.qmin, first.qmax, granularity="token", dynamic=True)
+        return replace(
+            specs, input_activation=first, output_activation=specs.output_activation if placed.output else None
+        )
+
+    def _follow_runtime(self) -> None:
+        """Take the quantizers off whatever the target's runtime computes in float."""
+        kinds = {key: self._kind(key) for key in self.nodes if key not in self.floats}
+        placement = Placement(self.config, self.analysis, kinds, {**self.folds, **self.fusions})
+        self.placed = {key: placement.of(key) for key in kinds}
+        for key, user in list(self.fusions.items()):
+            if not self.placed[user].output:
+                del self.fusions[key], self.producer_of[user]
+        for key, placed in self.placed.items():
+            if not (placed.inputs or key in self.layer_of or self.analysis.weights(self.nodes[key])):
+                self.floats[key] = placed.reason, True
+
+    def _limited_weights(self) -> Iterator[tuple[str, int, Spec]]:
+        """The weights whose codes must stay small. A depthwise kernel widens its operands, and cannot saturate."""
+        for key, node in self.nodes.items():
+            specs = self._specs(key)
+            if key in self.floats or node.depthwise or node.kind not in ("conv", "linear", "matmul"):
+                continue
+            if specs.weight and specs.input_activation:
+                spec = self.config.target.limited(specs.weight, specs.input_activation)
+                yield from ((key, slot, spec) for slot in self.analysis.weights(node) if spec != specs.weight)
 
     def _float_reason(self, key: str) -> tuple[str, bool] | None:
         """Why the op is no site, and whether that is as intended."""
@@ -114,9 +150,14 @@ class _Planner:
         if node.outside:
             return OUTSIDE, False
         if not node.known:
+            if self.config.follows_runtime and not any(map(self._is_own_parameter, node.operands)):
+                return NO_KERNEL, True
             # A config that quantizes only around layers leaves the ops between them in float on purpose.
             return (NOT_IN_TABLE, False) if self._specs(key).output_activation else (UNQUANTIZED, True)
         return (node.unsupported, False) if node.unsupported else None
+
+    def _is_own_parameter(self, operand: Operand) -> bool:
+        return self.analysis.is_parameter(operand) and not self.analysis.is_activation(operand)
 
     def _sole_user(self, key: str) -> str | None:
         """The site that alone reads this one's result, as its only data and with nothing in between."""
@@ -206,11 +247,26 @@ class _Planner:
         name = operand.tensor or f"{self.names[key]}.weight"
         statistics = self.nodes[self.folds[key]].statistics if key in self.folds else None
         weight = WeightPlan(operand.layout, weight_block(name, operand.layout, spec), operand.tensor, statistics)
-        # Every call of a layer uses one set of codes, also where the layer computes its weight.
+        source = self._weight_source(key, slot)
+        limited = self.limited.get(source)  # also for a table that is tied to such a layer
+        if (
+            limited
+            and replace(limited, qmin=spec.qmin, qmax=spec.qmax) == spec
+            and spec.bits <= 8
+            and spec.qmax > limited.qmax
+        ):
+            spec = limited
+        return self._add(("weight", source, weight, spec), name, spec, weight)
+
+    def _weight_source(self, key: str, slot: int) -> Hashable:
+        """Every call of a layer uses one set of codes, also where the layer computes its weight."""
+        node = self.nodes[key]
+        operand = node.operands[slot]
+        if operand.tensor:
+            return operand.tensor
         origins = frozenset(s for s in reachable(operand.sources, self.flow.sources) if s.startswith("#"))
         repeats = operand.direct or node.kind != "matmul"
-        source = operand.tensor or (node.path, node.expression, slot, origins, None if repeats else node.occurrence)
-        return self._add(("weight", source, weight, spec), name, spec, weight)
+        return node.path, node.expression, slot, origins, None if repeats else node.occurrence
 
     def _share(self, grids: Iterable[Hashable | None]) -> None:
         roots = list(dict.fromkeys(self._root(grid) for grid in grids if grid is not None))

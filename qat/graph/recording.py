@@ -328,6 +328,9 @@ class _Recording(Call):
             in_eval=recorder.in_eval,
             is_complex=is_complex,
             pole=pole,
+            depthwise=op.kind == "conv"
+            and _is_depthwise(operands[1], args[6] if args[6:] else kwargs.get("groups", 1)),
+            stands_in=op is ops.BATCH_NORM and scope.frozen_norm is not None,
         )
         recorder.nodes.append(node)
         if node.updates_state:
@@ -357,6 +360,10 @@ def _exact_kind(op: ops.Op, args: ops.Args, kwargs: ops.Kwargs) -> str:
     if op.kind == "hardtanh" and [op.argument(name, args, kwargs) for name in ("min_val", "max_val")] == [0, 6]:
         return "relu6"
     return op.kind
+
+
+def _is_depthwise(weight: Tensor, groups: int) -> bool:
+    return groups > 1 and weight.shape[:2] == (groups, 1)
 
 
 def _unsupported(op: ops.Op, args: ops.Args, kwargs: ops.Kwargs, is_complex: bool) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -14,13 +15,15 @@ from torch import Tensor, nn
 
 from qat import torch_private
 from qat.config import QuantConfig, Spec
+from qat.errors import QatWarning
 from qat.fake_quantize import FakeQuantize
-from qat.graph import distributed, scopes
+from qat.graph import distributed, frozen_norms, scopes
 from qat.graph.batching import Batches
 from qat.graph.dataflow import Dataflow
 from qat.graph.executor import Evaluation, Training
 from qat.graph.fast import FastTraining
 from qat.graph.method import METHOD_FACTORIES, Method
+from qat.graph.nan_watch import NanWatch
 from qat.graph.plan import Plan
 from qat.graph.ranges import Quantizer, RangeTable
 from qat.graph.sites import SiteTable
@@ -107,6 +110,7 @@ class Runtime:
         modules = dict(scopes.named_scopes(self.model))
         self.sites.bind(modules)
         self.batches = Batches()
+        self.nan_watch = NanWatch()
         self.fake_quantizers = [module for module in modules.values() if isinstance(module, FakeQuantize)]  # the user's
         for weight in self.weights:
             weight.bind(modules)
@@ -124,8 +128,15 @@ class Runtime:
         """Give the model's modules their scopes. Call it again after swapping modules, as SyncBatchNorm does."""
         self._bind()
         scopes.attach(self.model, self)
+        self.stand_in(frozen_norms.recorded(self.flow))
         self.model.__dict__["_qat"] = self
         torch_private.follow_moves(self.model, partial(_move_along, self))
+
+    def stand_in(self, norms: dict[str, frozen_norms.FrozenNorm]) -> None:
+        """Have these modules, and no others, run as the BatchNorm that they spell out."""
+        for module in self.model.modules():
+            if (scope := scopes.scope_of(module)) is not None and scope.owner is self:
+                scope.frozen_norm = norms.get(scope.path)
 
     def detach(self) -> None:
         scopes.detach(self.model)
@@ -234,6 +245,15 @@ class Runtime:
         if starting:
             self.read_known()
         self._stepped = True
+        if self.nan_watch.has_just_seen_nan(self.model):
+            first = next(iter(self.nonfinite_steps()), None)
+            warnings.warn(
+                f"Training has turned the weights NaN or infinite{f', with such values at {first}' if first else ''}. "
+                "Go back to the last checkpoint, and check the data and the learning rate. qat.report(model, batches) "
+                "shows whether a range is at fault.",
+                QatWarning,
+                stacklevel=4,
+            )
         for method in self.methods:
             method.after_step(self)
 

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from qat import torch_private
 from qat.errors import QatError
 from qat.graph import callsites, compiling, ops
+from qat.graph.frozen_norms import FrozenNorm
 from qat.observers.base import RangeModule
 
 
@@ -31,10 +32,11 @@ class Scope:
         self.path = path
         self.module = module
         self.is_opaque = isinstance(module, RangeModule)
-        self.is_loss = _is_loss(module)
+        self.is_loss = is_loss(module)
         self.replaced: Callable[..., Any] | None = module.__dict__.get("forward")
         self.synchronized = isinstance(module, nn.SyncBatchNorm)
         self.has_fused_path = isinstance(module, compiling.FUSED_MODULES)
+        self.frozen_norm: FrozenNorm | None = None
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.has_fused_path and torch.compiler.is_dynamo_compiling():
@@ -120,6 +122,8 @@ def _run(scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
             return outer.run_opaque(scope, args, kwargs)
         if parent is not None and not parent.is_loss:
             outer.scope = scope
+            if scope.frozen_norm is not None and scope.frozen_norm.takes(args, kwargs):
+                return scope.frozen_norm.run(scope.module, args[0])
         return scope.forward(args, kwargs)
     finally:
         outer.scope = parent
@@ -221,7 +225,7 @@ class _Removed:
         return None
 
 
-def _is_loss(module: nn.Module) -> bool:
+def is_loss(module: nn.Module) -> bool:
     names = [cls.__name__ for cls in type(module).__mro__ if cls.__module__.startswith("torchmetrics")]
     name = type(module).__name__
     by_name = name.endswith(("Loss", "Criterion")) and "With" not in name

@@ -79,7 +79,7 @@ def _run(
         key = scope.path, kind, "" if torch_private.own_parameters(module) else callsites.running(2).expression
         sites, occurrence = table.by_key.get(key), call.counts.get(key, 0)
         site = (sites[occurrence] if occurrence < len(sites) else sites[-1]) if sites else None
-        if site is None or site.is_float or not args[0].is_floating_point():
+        if site is None or not args[0].is_floating_point():
             return None
         result = run_site(call, site, module, args[0])
     if result is not None:

@@ -22,7 +22,7 @@ from qat.graph.dataflow import Dataflow, Node
 from qat.graph.plan import Plan
 from qat.graph.runtime import Runtime, runtime_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_PLAN_BYTES = 64 * 2**20
 PREFIX = "_qat."
 PLAN_KEY = PREFIX + "plan"
@@ -115,6 +115,7 @@ def _load(runtime: Runtime, state: dict[str, Tensor], prefix: str, *_: Any) -> N
         if (stored.plan, stored.config) != (runtime.plan, runtime.config):
             runtime.config, runtime.inside_attention = stored.config, stored.inside_attention
             runtime.adopt(stored.flow, stored.plan)
+            runtime.attach()
         _load_tensors(runtime, state, prefix)
     for key in [key for key in state if key.startswith(prefix + PREFIX)]:
         del state[key]

@@ -24,7 +24,7 @@ from lightning.pytorch.callbacks import (
 
 from qat import torch_private
 from qat.config import QuantConfig
-from qat.errors import QatWarning
+from qat.errors import QatError, QatWarning
 from qat.graph import Runtime, state
 from qat.lightning import calibration, companions, loaders
 from qat.lightning.clock import length_is_known
@@ -128,7 +128,7 @@ def _calibrate(trainer: Trainer, config: QuantConfig, data: Iterable[Any] | None
 
 
 def _refuse(_: None) -> NoReturn:
-    raise RuntimeError("training_step differentiates by itself")
+    raise QatError("training_step differentiates by itself")
 
 
 def _compensating(config: QuantConfig, compensate: bool) -> QuantConfig:

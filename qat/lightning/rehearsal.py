@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import copy
 import itertools
+import logging
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.modules.module import register_module_forward_hook
 
+from qat.errors import QatError
+from qat.graph.scopes import is_loss
 from qat.lightning.loaders import to_device
 from qat.torch_private import BatchNorm
+
+log = logging.getLogger(__name__)
 
 # nn.Module's own tables hold hooks, parameters and children. Those are not the step's to undo.
 _MODULE_TABLES = frozenset(vars(nn.Module())) - {"_buffers"}
@@ -51,7 +60,9 @@ class Rehearsal:
             batch = _copy(batch) if batch is self.on_device else to_device(self.trainer, _copy(batch))
             step = getattr(module, self.step)
             with self.trainer.precision_plugin.train_step_context():
-                return step(*_arguments(step, batch, index))
+                if module.training or self.trainer.state.fn != TrainerFn.FITTING:
+                    return step(*_arguments(step, batch, index))
+                return _up_to_the_loss(partial(step, *_arguments(step, batch, index)))
 
     @contextmanager
     def _weights_kept(self, module: nn.Module) -> Iterator[None]:
@@ -71,6 +82,30 @@ class Rehearsal:
             self._written.setdefault(module.training, written)
             for weight, requires_grad, grad in flags:
                 weight.requires_grad, weight.grad = requires_grad, grad
+
+
+def _up_to_the_loss(step: Callable[[], Any]) -> Any:
+    """Run a training step in eval mode, where a detector returns boxes and the step then fails to make a loss of them.
+
+    By then the model has run, which is all that calibration needs. A failure before that, or in a model, is raised.
+    """
+    finished: set[nn.Module] = set()
+    try:
+        with register_module_forward_hook(lambda module, *_: finished.add(module)):
+            return step()
+    except (QatError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+        if any(map(_is_model, owners)) or not any(map(_is_model, finished)):
+            raise
+        log.debug("In eval mode, training_step fails after the model has run: %r", error)
+        return None
+
+
+def _is_model(owner: Any) -> bool:
+    is_part = isinstance(owner, nn.Module) and not isinstance(owner, LightningModule) and not is_loss(owner)
+    return is_part and next(owner.parameters(), None) is not None
 
 
 def _copy(batch: Any) -> Any:

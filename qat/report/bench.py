@@ -117,7 +117,7 @@ class Bench:
         last: list[Tensor] = []
 
         def keep(module: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
-            last[:] = _floats(result) or last
+            last[:] = float_outputs(result) or last
             return result
 
         def begin(scope: Scope) -> Executor:
@@ -129,10 +129,10 @@ class Bench:
 
         with untouched(self._own.model, training=False), executing(self._own, begin), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).* runs in float", QatWarning)  # the report lists these
-            return [output.clone() for output in _floats(self._run(_copied(batch))) or last]
+            return [output.clone() for output in float_outputs(self._run(_copied(batch))) or last]
 
 
-def _floats(result: Any) -> list[Tensor]:
+def float_outputs(result: Any) -> list[Tensor]:
     found = tensors_in(result, _OUTPUT_DEPTH)
     return [tensor for tensor in found if tensor.is_floating_point() and tensor.ndim and tensor.numel()]
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
 
-from qat.config import QuantConfig, get_config
-from qat.errors import ConfigError
+from qat.config import QuantConfig
+from qat.report import overrides
 from qat.report.bench import Bench
 from qat.report.contents import Finding
 from qat.report.symptoms import POOR_DB, SYMPTOMS, Case, Remedy, Symptom, coarse_grids
@@ -55,7 +54,7 @@ def _best_remedy(config: QuantConfig, symptom: Symptom, bench: Bench | None) -> 
     """The first remedy that clearly helps, or else the best; and the output's SQNR with it."""
     best: tuple[Remedy, float | None] | None = None
     for remedy in symptom.remedies:
-        changed = _changed(config, remedy)
+        changed = overrides.applied(config, remedy.overrides)
         if changed is None or (changed == config and not remedy.recalibrated):
             continue
         if bench is None or bench.baseline is None or not remedy.triable:
@@ -68,18 +67,6 @@ def _best_remedy(config: QuantConfig, symptom: Symptom, bench: Bench | None) -> 
         if best is None or best[1] is None or (after is not None and after >= best[1] + _LEAST_GAIN_DB):
             best = remedy, after
     return best or (Remedy("The target takes no setting that would mend it."), None)
-
-
-def _changed(config: QuantConfig, remedy: Remedy) -> QuantConfig | None:
-    """The config with the remedy's overrides, or None if the target refuses them."""
-    logger = logging.getLogger("qat.config")  # would announce again what the target adapts
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        return get_config(config, overrides=remedy.overrides)
-    except ConfigError:
-        return None
-    finally:
-        logger.disabled = disabled
 
 
 def _finding(kind: str, names: list[str], message: str, fix: str) -> Finding:

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from qat.config import QuantConfig, get_config
+from qat.errors import ConfigError
 from qat.graph import scopes
 from qat.graph.plan import SitePlan
 from qat.graph.runtime import Runtime
 from qat.report.coverage import leaders, module_of
 
 _INLINE_RULES = 4
+
+
+def applied(config: QuantConfig, overrides: Sequence[str]) -> QuantConfig | None:
+    """The config with these overrides, or None if the target refuses them."""
+    logger = logging.getLogger("qat.config")  # would announce again what the target adapts
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        return get_config(config, overrides=overrides)
+    except ConfigError:
+        return None
+    finally:
+        logger.disabled = disabled
 
 
 def rules(runtime: Runtime, *changes: tuple[Iterable[SitePlan], dict[str, Any]]) -> str:

@@ -140,6 +140,7 @@ def pick_up(job: Job, path: Path, module: LightningModule, lineage: str) -> Star
 def _adopt_precision(job: Job, path: Path, stored: QuantConfig) -> None:
     if "precision.schedule.compensate" not in map(key_of, job.arguments):
         job.precision = as_begun(job.precision, stored)
+    job.precision = job.precision.as_begun(stored)
     if not mentions(job.arguments, "precision", "target", "experiment"):
         job.precision = stored
     elif replace(stored, mode=job.precision.mode) != job.precision:

@@ -1,0 +1,205 @@
+"""Pretrained models at default settings, measured on their files in ONNX Runtime, beside two other tools.
+
+    python experiments/pretrained.py --photos PHOTOS --sst2 SST2
+
+PHOTOS has the folders `train` and `test`, where a test photo's name is its ImageNet class. SST2 has `train.tsv` and
+`dev.tsv`. It needs `pip install nncf`, and a GPU unless `--steps` is 0.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+
+os.environ.update(ORT_DISABLE_TELEMETRY="1", NNCF_CI="1")  # no telemetry
+
+import lightning
+import torch
+import torch.nn.functional as F
+from pretrained_models import PRETRAINED, TIMED_ONLY, Inputs, Task, load
+from torch import Tensor
+
+import qat
+from qat.export import load_runner
+from qat.export.speed import median_seconds
+
+BATCH, CALIBRATION, RATE = 32, 512, 2e-5
+FEW_BITS = {"resnet18": "a8w4", "distilbert": "w4g32"}
+TRANSFORMERS = ("distilbert", "vit")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+Maker = Callable[[str, Task, Path, argparse.Namespace], None]
+
+
+def batches(inputs: Inputs, size: int, count: int | None = None, device: str = "cpu") -> list[Inputs]:
+    return list(zip(*(part[:count].to(device).split(size) for part in inputs), strict=True))
+
+
+def example(task: Task, size: int = 2) -> Inputs:
+    return tuple(part[:size] for part in task.train)
+
+
+def in_float(name: str, task: Task, path: Path, args: argparse.Namespace) -> None:
+    shapes = [{0: "batch"} for _ in task.train]
+    torch.onnx.export(task.model, example(task), path, dynamic_shapes=shapes, external_data=False, verbose=False)
+
+
+def calibrated(precision: str, name: str, task: Task, path: Path, args: argparse.Namespace) -> None:
+    data = batches(task.train, BATCH, CALIBRATION, DEVICE)
+    model = qat.prepare(copy.deepcopy(task.model).to(DEVICE), qat.get_config(precision, overrides=args.set), data[0])
+    qat.export(qat.calibrate(model, data), path, example(task))
+
+
+class Distillation(lightning.LightningModule):
+    """Trains on the float model's predictions, with dropout off and BatchNorm's statistics fixed."""
+
+    def __init__(self, task: Task, steps: int) -> None:
+        super().__init__()
+        self.net, self.steps = copy.deepcopy(task.model), steps
+        self.teacher = copy.deepcopy(task.model).requires_grad_(False)
+
+    def training_step(self, batch: Inputs) -> Tensor:
+        return divergence(self.net(*batch), self.teacher(*batch))
+
+    def configure_optimizers(self) -> dict:
+        optimizer = torch.optim.Adam(self.net.parameters(), RATE)
+        decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
+
+
+class Shuffled:
+    def __init__(self, task: Task, steps: int) -> None:
+        self.inputs, self.augment, self.steps = [part.to(DEVICE) for part in task.train], task.augment, steps
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __iter__(self) -> Iterator[Inputs]:
+        for _ in range(self.steps):
+            rows = torch.randperm(len(self.inputs[0]))[:BATCH]
+            yield self.augment(tuple(part[rows] for part in self.inputs))
+
+
+def trained(name: str, task: Task, path: Path, args: argparse.Namespace) -> None:
+    module, config = Distillation(task, args.steps), qat.get_config("a8w8", overrides=args.set)
+    data = batches(task.train, BATCH, CALIBRATION)
+    callback = qat.QuantizationAwareTraining(config, include="net", calibration_data=data)
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = lightning.Trainer(max_steps=args.steps, devices=1, callbacks=[callback], **quiet)
+    trainer.fit(module, Shuffled(task, args.steps))
+    qat.export(module.net, path, example(task))
+
+
+def feeds(task: Task, path: Path, size: int) -> list[dict]:
+    import onnx
+
+    names = [value.name for value in onnx.load(path).graph.input]
+    return [dict(zip(names, map(Tensor.numpy, each), strict=True)) for each in batches(task.train, size, CALIBRATION)]
+
+
+def with_quantize_static(name: str, task: Task, path: Path, args: argparse.Namespace) -> None:
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> dict | None:
+            return next(data, None)
+
+    source = path.with_stem("float")
+    data = iter(feeds(task, source, 8))
+    options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
+    if name in TRANSFORMERS:  # by default it also rounds the masked scores and the residual stream
+        options["op_types_to_quantize"] = ["MatMul", "Gemm"]
+        options["extra_options"] = {"MatMulConstBOnly": True}
+    quantization.quantize_static(source, path, Reader(), **options)
+
+
+def with_nncf(name: str, task: Task, path: Path, args: argparse.Namespace) -> None:
+    import nncf
+    import onnx
+
+    source = path.with_stem("float")
+    kind = nncf.ModelType.TRANSFORMER if name in TRANSFORMERS else None
+    data = nncf.Dataset(feeds(task, source, 1))
+    onnx.save(nncf.quantize(onnx.load(source), data, subset_size=CALIBRATION, model_type=kind), path)
+
+
+def makers(name: str, args: argparse.Namespace) -> dict[str, Maker]:
+    found: dict[str, Maker] = {"float": in_float, "qat calibrated": partial(calibrated, "a8w8")}
+    if name in PRETRAINED and args.steps:
+        found["qat trained"] = trained
+    if name in FEW_BITS:
+        found[f"qat {FEW_BITS[name]}"] = partial(calibrated, FEW_BITS[name])
+    found["quantize_static"] = with_quantize_static
+    return {**found, "NNCF": with_nncf} if name in PRETRAINED else found
+
+
+def divergence(logits: Tensor, exact: Tensor) -> Tensor:
+    return F.kl_div(logits.log_softmax(1), exact.log_softmax(1), reduction="batchmean", log_target=True)
+
+
+def make(name: str, tool: str, folder: Path, args: argparse.Namespace) -> tuple[Tensor | None, Tensor | None, Inputs]:
+    """Write one file. Returns its logits on the test set, the labels, and one input to time it on."""
+    torch.set_num_threads(args.threads)
+    torch.backends.cudnn.allow_tf32 = False
+    task, path = load(name, args), folder / name / f"{tool}.onnx"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    makers(name, args)[tool](name, task, path, args)
+    runner = load_runner(path)
+    logits = torch.cat([runner(*batch)[0] for batch in batches(task.test, 8)]) if name in PRETRAINED else None
+    return logits, task.labels, tuple(part.clone() for part in example(task, 1))
+
+
+def scores(logits: Tensor | None, exact: Tensor, labels: Tensor | None) -> list[str]:
+    if logits is None:
+        return ["", "", ""]
+    top1, same = (
+        "" if wanted is None else f"{100 * (logits.argmax(1) == wanted).float().mean():.1f}"
+        for wanted in (labels, exact.argmax(1))
+    )
+    return [top1, same, f"{divergence(logits, exact):.4f}"]
+
+
+def main(args: argparse.Namespace, folder: Path) -> None:
+    with ProcessPoolExecutor(args.jobs, get_context("spawn"), max_tasks_per_child=1) as pool:
+        jobs = {(name, "float"): pool.submit(make, name, "float", folder, args) for name in args.models}
+        for name in args.models:  # the other tools start from the float file
+            jobs[name, "float"].result()
+            jobs |= {(name, tool): pool.submit(make, name, tool, folder, args) for tool in list(makers(name, args))[1:]}
+    torch.set_num_threads(1)
+    print("| model | file | top-1 | same prediction | KL | time over float's |\n|---|---|---|---|---|---|")
+    for name in args.models:
+        tools, (exact, labels, inputs) = list(makers(name, args)), jobs[name, "float"].result()
+        seconds = median_seconds([partial(load_runner(folder / name / f"{tool}.onnx"), *inputs) for tool in tools], 8)
+        for tool, own in zip(tools, seconds, strict=True):
+            cells = [name, tool, *scores(jobs[name, tool].result()[0], exact, labels), f"{own / seconds[0]:.2f}"]
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def arguments() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--photos", type=Path, required=True)
+    parser.add_argument("--sst2", type=Path, required=True)
+    parser.add_argument("--lite0-weights", type=Path, help="a state dict, in place of timm's download")
+    parser.add_argument("--models", nargs="+", default=[*PRETRAINED, *TIMED_ONLY], choices=[*PRETRAINED, *TIMED_ONLY])
+    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument(
+        "--held-out", action="store_true", help="score on training inputs set aside, to choose settings"
+    )
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of qat's config")
+    parser.add_argument("--jobs", type=int, default=1, help="files made at once")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for each job")
+    parser.add_argument("--keep", type=Path, help="a folder for the files")
+    return parser
+
+
+if __name__ == "__main__":
+    given = arguments().parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        main(given, given.keep or Path(temporary))

@@ -1,0 +1,90 @@
+"""Runs an `.onnx` file in ONNX Runtime, and asks what that made of it."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qat.export.job import Runner
+from qat.export.onnx_graph import save
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read when it is imported
+
+import onnxruntime
+
+CODES = "/codes"  # ends the name of a quantizer's integer result
+_FLOAT_LAYERS = {
+    "Conv",
+    "FusedConv",
+    "ConvTranspose",
+    "Gemm",
+    "FusedGemm",
+    "MatMul",
+    "FusedMatMul",
+    "GRU",
+    "LSTM",
+    "RNN",
+}
+
+
+def _options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Threads that spin after a run take the cores from whatever runs next: the model, or the file it is timed against.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def load(path: Path) -> Runner:
+    session = onnxruntime.InferenceSession(path, _options(), providers=["CPUExecutionProvider"])
+    inputs = session.get_inputs()
+
+    def run(tensors: list[Tensor]) -> list[Tensor]:
+        feed = {value.name: tensor.numpy() for value, tensor in zip(inputs, tensors, strict=True)}
+        return [torch.as_tensor(output) for output in session.run(None, feed)]
+
+    shapes = [[size if isinstance(size, int) else None for size in value.shape] for value in inputs]
+    return Runner(f"ONNX Runtime {onnxruntime.__version__}", run, shapes)
+
+
+def layer_values(path: Path, inputs: list[Tensor]) -> dict[str, Tensor]:
+    """The result of each quantizer of the file, by its label."""
+    model = ir.load(path)
+    ir.external_data.load_to_model(model)
+    nodes = [node for node in model.graph if node.op_type == "QuantizeLinear" and (node.name or "").endswith(CODES)]
+    # The codes, since integer kernels produce them anyway: asking for them changes no fusion.
+    model.graph.outputs.extend(node.outputs[0] for node in nodes)
+    with tempfile.TemporaryDirectory() as folder:
+        save(model, Path(folder) / "layers.onnx")
+        outputs = load(Path(folder) / "layers.onnx")(*inputs)
+    values = {}
+    for node, codes in zip(nodes, outputs[len(outputs) - len(nodes) :], strict=True):
+        scale, zero_point = (value.const_value.numpy().item() for value in node.inputs[1:])  # type: ignore[union-attr]
+        values[(node.name or "").removesuffix(CODES)] = (codes.float() - zero_point) * scale
+    return values
+
+
+def float_layers(path: Path) -> tuple[str, ...]:
+    """The weights of the layers that are left with a float kernel once the runtime has fused what it can."""
+    options = _options()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "fused.data")
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder) / "fused.onnx")
+        onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        graph = ir.load(options.optimized_model_filepath).graph
+    weights = (_constant_behind(value) for node in graph if node.op_type in _FLOAT_LAYERS for value in node.inputs[:2])
+    return tuple(dict.fromkeys(name.partition("/")[0] for name in weights if name))
+
+
+def _constant_behind(value: ir.Value | None) -> str | None:
+    while value is not None and (node := value.producer()) is not None:
+        is_step = node.op_type in ("DequantizeLinear", "Reshape", "Transpose") or len(node.inputs) == 1
+        value = node.inputs[0] if is_step else None
+    return value.name if value is not None and value.is_initializer() else None

@@ -1,0 +1,203 @@
+"""Checks a model that has just been calibrated against its float self, and says what has wrecked it, if anything."""
+
+from __future__ import annotations
+
+import logging
+import math
+import warnings
+from bisect import bisect_left
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat.errors import QatError, QatWarning
+from qat.graph import distributed, ops
+from qat.graph.executor import Evaluation
+from qat.graph.injection import Run, executing
+from qat.graph.planner import make_plan
+from qat.graph.ranges import Quantizer
+from qat.graph.recording import untouched
+from qat.graph.runtime import Runtime
+from qat.graph.scopes import Scope
+from qat.graph.sites import Site
+from qat.graph.weights import WeightQuantizer
+from qat.report import overrides
+from qat.report.bench import float_outputs
+from qat.report.decisions import Decisions
+from qat.report.statistics import in_decibels
+from qat.report.text import counted, decibels, some
+
+logger = logging.getLogger("qat")
+
+WRECKED_DB = 5  # the noise has about a third of the signal's power
+_MENDED_DB = 15
+_LEAST_SCORES = 16  # fewer may lie close together by chance
+_MOST_RULES = 12
+
+
+class Guard:
+    """Make it while the weights are still float, and `check` once calibration is over. All ranks must do both."""
+
+    def __init__(self, runtime: Runtime, run: Run | None) -> None:
+        self.runtime, self.run, self.decisions = runtime, run, Decisions()
+        self.damage: dict[Quantizer, float] = {}
+        self.exact: list[Tensor] = []
+        try:
+            self.exact = self._outputs(set(runtime.quantizers))
+        except Exception as error:
+            logger.warning("The first batch cannot run again (%r), so calibration's result is not checked.", error)
+            self.run = None
+
+    def check(self) -> None:
+        runtime = self.runtime
+        sqnr = self._sqnr(())
+        if sqnr >= WRECKED_DB:
+            return
+        if self._sqnr(runtime.quantizers, measures=True) >= _MENDED_DB:
+            cause = self._blame()
+        elif runtime.config.methods.compensate:
+            cause = "The rounded weights are at fault. Start again from the float ones, with more weight.bits."
+        else:
+            logger.warning("The float model gives other outputs each time, so calibration's result is not checked.")
+            return
+        message = (
+            f"As {runtime.config.name}, this model's outputs are far from its float ones: {decibels(sqnr)} of signal "
+            f"over noise on the first batch. {cause}"
+        )
+        if runtime.config.strict:
+            raise QatError(message)
+        warnings.warn(message, QatWarning, stacklevel=3)
+
+    def _blame(self) -> str:
+        """Find how few of the most damaged tensors must be in float for the outputs to come back."""
+        quantizers = self.runtime.quantizers
+        damage = distributed.from_all_ranks([self.damage.get(quantizer, 0.0) for quantizer in quantizers])
+        totals = dict(zip(quantizers, map(sum, zip(*damage, strict=True)), strict=True))
+        ranked = sorted(quantizers, key=totals.__getitem__, reverse=True)
+        count = bisect_left(range(len(ranked)), True, lo=1, key=lambda n: self._sqnr(ranked[:n]) >= _MENDED_DB)
+        culprits = ranked[:count]
+        remedy = _remedy(self.runtime, culprits)
+        advice = f"Give them more room with the override {remedy}, or train" if remedy else "Train"
+        return (
+            f"They come back with {counted(count, 'tensor')} in float: {some([q.name for q in culprits], 5)}. "
+            f"{advice} to win back what can be. qat.report(model, batches) tells more."
+        )
+
+    def _sqnr(self, spared: Collection[Quantizer], measures: bool = False) -> float:
+        """Of the worst output on the worst rank."""
+        outputs = self._outputs(set(spared), measures)
+        pairs = [pair for pair in zip(self.exact, outputs, strict=False) if pair[0].shape == pair[1].shape]
+        return min(distributed.from_all_ranks(min((_closeness(*pair) for pair in pairs), default=math.inf)))
+
+    def _outputs(self, spared: set[Quantizer], measures: bool = False) -> list[Tensor]:
+        if self.run is None:
+            return []
+        runtime, outputs = self.runtime, list[Tensor]()
+        spared |= {quantizer for quantizer in runtime.quantizers if not quantizer.ready}
+
+        def begin(scope: Scope) -> _Pass:
+            return _Pass(runtime, scope, spared, self.decisions, outputs, self.damage if measures else None)
+
+        with untouched(runtime.model, training=False), executing(runtime, begin), self.decisions:
+            self.run()
+        return outputs
+
+
+class _Pass(Evaluation):
+    """Eval mode with some tensors spared. It collects the outputs and, if asked, what rounding would do to each."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        scope: Scope,
+        spared: set[Quantizer],
+        decisions: Decisions,
+        outputs: list[Tensor],
+        damage: dict[Quantizer, float] | None,
+    ) -> None:
+        super().__init__(runtime, scope)
+        self.spared, self.decisions, self.outputs, self.damage = spared, decisions, outputs, damage
+        self.is_loss = scope.is_loss
+        self.last_layer: Any = None
+
+    def run_site(
+        self,
+        site: Site,
+        op: ops.Op,
+        function: Callable[..., Any],
+        operands: list[Tensor],
+        args: ops.Args,
+        kwargs: ops.Kwargs,
+    ) -> Any:
+        with self.decisions.paused():
+            result = super().run_site(site, op, function, operands, args, kwargs)
+        self.last_layer = result if site.weights else self.last_layer
+        return result
+
+    def leave(self, module: nn.Module, args: ops.Args, kwargs: ops.Kwargs, result: Any) -> Any:
+        if not self.is_loss:  # A model may return only a loss, or classes, or an empty list of boxes.
+            self.outputs += [x.detach().clone() for x in float_outputs(result) or float_outputs(self.last_layer)]
+        return result
+
+    def _rounded(self, quantizer: Quantizer, x: Tensor, rounding: Callable[[], Tensor]) -> Tensor:
+        if self.damage is not None and quantizer.ready and x.numel():
+            # Each value counts alike, as an outlier that has stretched the range would hide the others' loss.
+            errors = ((rounding() - x) / x).float().square().nan_to_num(0.0).clamp(max=1)
+            self.damage[quantizer] = max(self.damage.get(quantizer, 0.0), float(errors.mean()))
+        return x if quantizer in self.spared else rounding()
+
+    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        return self._rounded(quantizer, x, lambda: Evaluation.activation(self, quantizer, x))
+
+    def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._rounded(quantizer, weight, lambda: Evaluation.weight(self, site, quantizer, weight, bias))
+
+    def resized_weight(self, quantizer: WeightQuantizer, weight: Tensor) -> Tensor:
+        return weight if quantizer in self.spared else super().resized_weight(quantizer, weight)
+
+    def _spares_bias(self, layer: Site) -> bool:
+        return layer.input_grid in self.spared or layer.weights[0][1] in self.spared
+
+    def bias(self, site: Site, bias: Tensor) -> Tensor:
+        return bias if self._spares_bias(site) else super().bias(site, bias)
+
+    def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
+        if site.folded_into is not None and self._spares_bias(site.folded_into):
+            return function(*args, **kwargs)
+        return super().compute(site, op, function, args, kwargs)
+
+
+def _closeness(exact: Tensor, output: Tensor) -> float:
+    """The SQNR of the values or, if that is lower, of their differences within a row: logits share an offset."""
+    usable = exact.abs() < 1e18  # neither NaN, nor infinite, nor a mask
+    parts = torch.stack([exact.float(), output.float() - exact.float()]).where(usable, 0)
+    views = [parts]
+    if exact.ndim > 1 and exact.numel() - exact[..., 0].numel() >= _LEAST_SCORES:
+        means = parts.sum(-1, keepdim=True) / usable.sum(-1, keepdim=True).clamp(min=1)
+        views.append((parts - means).where(usable, 0))
+    powers = [torch.linalg.vector_norm(view.flatten(1), dim=1).tolist() for view in views]
+    return min((in_decibels(signal**2, noise**2) for signal, noise in powers if signal), default=math.inf)
+
+
+def _remedy(runtime: Runtime, culprits: list[Quantizer]) -> str | None:
+    """An override that the target takes, and that gives these tensors more bits or leaves them in float."""
+    config = runtime.config
+    weights = [quantizer for quantizer in culprits if isinstance(quantizer, WeightQuantizer)]
+    if config.placement == "every_op":
+        placed = make_plan(runtime.flow, replace(config, placement="runtime"))
+        if culprits[0].name not in {planned.name for planned in placed.quantizers}:
+            return "placement=runtime"
+    chosen = {runtime.quantizers.index(quantizer) for quantizer in culprits}
+    sites = [s for s in runtime.plan.sites if chosen & {s.output, *s.inputs.values(), *s.weights.values()}]
+    is_narrow = any(weight.spec.bits < 8 for weight in weights)
+    skip = overrides.rules(runtime, (sites, {"skip": True}))
+    if len(sites) > _MOST_RULES:
+        choices = ["weight.bits=8"] * is_narrow + ["activation.bits=16", "activation=null"] * (weights != culprits)
+    elif 2 * len(weights) > len(culprits):
+        choices = [overrides.rules(runtime, (sites, {"weight": {"bits": 8}}))] * is_narrow + [skip]
+    else:
+        choices = [overrides.activation_bits(runtime, sites, 16), skip]
+    return next((choice for choice in choices if overrides.applied(config, [choice]) not in (None, config)), None)
