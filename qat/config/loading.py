@@ -58,17 +58,21 @@ def get_config(
         )
     if per_channel is not None:
         document["per_channel"] = per_channel
-    for override in overrides:
-        _override(document, override)
+    changes: dict[str, Any] = {}  # single keys of the target, whichever it turns out to be
+    for keys, value in map(_read_override, overrides):
+        if keys[0] == "target" and keys[1:] and not isinstance(document.get("target"), dict):
+            _set(changes, keys[1:], value)
+        else:
+            _set(document, keys, value)
     layers += _layers(document, Path(), 0)
 
     named = [layer.settings.pop("target") for layer in layers if "target" in layer.settings]
-    if target is None:
-        return build(layers, get_target(named[-1] if named else getattr(config, "target", "onnx")))
-    chosen = get_target(target)
-    if named and (own := get_target(named[-1])) != chosen:
+    chosen = get_target(target if target is not None else named[-1] if named else getattr(config, "target", "onnx"))
+    if target is not None and named and (own := get_target(named[-1])) != chosen:
         message = f"The config names the target '{own.name}', but target={chosen.name} takes its place."
         warnings.warn(message, QatWarning, stacklevel=2)
+    if changes:
+        chosen = get_target(changes if "base" in changes else {**chosen.to_dict(), **changes})
     return build(layers, chosen)
 
 
@@ -149,7 +153,7 @@ def _target_settings(source: object, folder: Path, depth: int) -> dict[str, Any]
     return settings if base is None else {**_target_settings(base, folder, depth + 1), **settings}
 
 
-def _override(document: dict[str, Any], text: str) -> None:
+def _read_override(text: str) -> tuple[list[str], object]:
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
@@ -163,7 +167,7 @@ def _override(document: dict[str, Any], text: str) -> None:
     if override.is_sweep_override():
         raise ConfigError(f"The override '{text}' is a sweep. Give one value; a list is written [a,b].")
     keys = [values.normalize(key) for key in override.key_or_group.removeprefix("precision.").split(".")]
-    _set(document, keys, None if override.is_delete() else files.plain(override.value(), f"The override of {keys[0]}"))
+    return keys, None if override.is_delete() else files.plain(override.value(), f"The override of {keys[0]}")
 
 
 def _set(document: dict[str, Any], keys: list[str], value: object) -> None:
