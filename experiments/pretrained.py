@@ -147,6 +147,7 @@ def divergence(logits: Tensor, exact: Tensor) -> Tensor:
 def make(name: str, tool: str, folder: Path, args: argparse.Namespace) -> tuple[Tensor | None, Tensor | None, Inputs]:
     """Write one file. Returns its logits on the test set, the labels, and one input to time it on."""
     torch.set_num_threads(args.threads)
+    torch.multiprocessing.set_sharing_strategy("file_system")  # the results outlive this process
     torch.backends.cudnn.allow_tf32 = False
     task, path = load(name, args), folder / name / f"{tool}.onnx"
     path.parent.mkdir(parents=True, exist_ok=True)

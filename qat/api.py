@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain, islice
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +18,7 @@ from qat.fake_quantize import FakeQuantize
 from qat.graph import injection
 from qat.graph.injection import Run
 from qat.graph.inputs import call_with, prepared_runtime, runs_on
-from qat.graph.method import before_ranges
+from qat.graph.method import FIRST_BATCHES, before_ranges
 from qat.graph.recording import untouched
 from qat.graph.runtime import Runtime, runtime_of, unwrapped
 from qat.methods.mixed_precision import spend_budget
@@ -61,8 +61,8 @@ def calibrate(model: Model, batches: Iterable[Any], *, forward: Callable[[Any], 
     runtime = runtime_of(root) if own else prepared_runtime(root)
     runs = runs_on(root, batches, forward, "qat.calibrate")
     kept: list[Run] = []
-    if runtime is not None and runtime.config.methods.keeps_batches:
-        runs = iter(kept := list(runs))
+    if runtime is not None:
+        runs = _keeping(runs, kept, math.inf if runtime.config.methods.keeps_batches else FIRST_BATCHES)
     with ExitStack() as stack:
         for quantizer in own:
             stack.enter_context(quantizer.calibrating())
@@ -73,10 +73,8 @@ def calibrate(model: Model, batches: Iterable[Any], *, forward: Callable[[Any], 
                     run()
         else:
             _note_untrained_norms(runtime)
-            first = list(islice(runs, 1))
-            runs = chain(first, runs)
             injection.calibrate(runtime, runs if runtime.calibrated else _starting(runtime, runs))
-            guard = Guard(runtime, first[0] if first else None)
+            guard = Guard(runtime, kept[0] if kept else None)
             if runtime.config.methods.average_bits is not None:
                 spend_budget(runtime, kept)
             for method in runtime.methods:
@@ -93,6 +91,13 @@ def _note_untrained_norms(runtime: Runtime) -> None:
             "This model's BatchNorm layers have never been trained, so eval mode shows calibration other values than "
             "training will see. To train from scratch, leave out qat.calibrate: the first step then sets the ranges."
         )
+
+
+def _keeping(runs: Iterator[Run], kept: list[Run], count: float) -> Iterator[Run]:
+    for run in runs:
+        if len(kept) < count:
+            kept.append(run)
+        yield run
 
 
 def _starting(runtime: Runtime, runs: Iterator[Run]) -> Iterator[Run]:

@@ -5,7 +5,7 @@ preset:
   activation:
     bits: 8
     mapping: affine
-    observer: moving_average
+    observer: histogram_average
   weight:
     bits: 4
     mapping: affine
@@ -13,6 +13,7 @@ preset:
     learned: true
   per_channel: true
   methods:
+    correct_bias: true
     range_lr: 0.01
     range_lr_decay: 10
     equalize: true # acts only where weights have one range per tensor

@@ -5,9 +5,11 @@ preset:
   activation:
     bits: 8
     mapping: affine
-    observer: moving_average
+    observer: histogram_average
   weight:
     bits: 8
     mapping: affine
     observer: minmax
   per_channel: true
+  methods:
+    correct_bias: true

@@ -18,6 +18,7 @@ class Methods:
     range_lr_decay: int = 0  # that step falls as 1 / sqrt(1 + steps / this); 0 keeps it constant
     equalize: bool = False  # cross-layer equalization, where weights are per tensor
     compensate: bool = False  # calibration rounds the weights in place, so that their errors cancel
+    correct_bias: bool = False  # calibration adds the mean error of each rounded weight to its integer bias
     reestimate_batchnorm: bool = False
     reestimate_batches: int = 32
     oscillation: Literal["none", "track", "freeze", "dampen"] = "none"
@@ -45,7 +46,7 @@ class Methods:
 
     @property
     def keeps_batches(self) -> bool:
-        """Whether calibration goes over its batches more than once."""
+        """Whether calibration goes over all its batches more than once."""
         return self.compensate or self.average_bits is not None
 
     def _require(self, key: str, holds: bool, valid: str) -> None:

@@ -100,13 +100,18 @@ class QuantConfig:
         return False
 
     def as_begun(self, stored: QuantConfig) -> QuantConfig:
-        """This config for going on with a run that began before its target knew the runtime's kernels."""
-        if stored.target == self.target or stored.target != self.target.as_in_format_1():
-            return self
-        weight = self.weight
-        if weight and stored.weight and weight.mapping == self.target.weight_mapping:
-            weight = replace(weight, mapping=stored.weight.mapping)
-        return replace(self, target=stored.target, weight=weight, placement=stored.placement)
+        """This config for going on with a run that began under the presets and targets of format 1."""
+        changes: dict[str, Any] = {}
+        for part in specs.ACTIVATIONS:
+            own, old = getattr(self, part), getattr(stored, part)
+            if own and old and (own.observer, old.observer) == ("histogram_average", "moving_average"):
+                changes[part] = replace(own, observer=old.observer)
+                changes["methods"] = replace(self.methods, correct_bias=stored.methods.correct_bias)
+        if self.target != stored.target == self.target.as_in_format_1():
+            changes.update(target=stored.target, placement=stored.placement)
+            if self.weight and stored.weight and self.weight.mapping == self.target.weight_mapping:
+                changes["weight"] = replace(self.weight, mapping=stored.weight.mapping)
+        return replace(self, **changes) if changes else self
 
     def variants(self) -> list[OpSpecs]:
         """The specs of an op that no rule selects, then those of an op that each rule alone does."""

@@ -24,7 +24,7 @@ OP_KINDS: set[str] = {
     *("exp", "log", "sqrt", "rsqrt", "abs", "neg", "sin", "cos", "erf"),
     *("batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm", "normalize"),
 }
-OBSERVERS: set[str] = {"minmax", "moving_average", "histogram", "percentile", "mse"}
+OBSERVERS: set[str] = {"minmax", "moving_average", "histogram", "histogram_average", "percentile", "mse"}
 
 
 class Precision(StrEnum):

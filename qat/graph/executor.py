@@ -231,7 +231,7 @@ class Calibration(Executor):
         return result
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
-        quantizer.observe(x)
+        quantizer.observe(x, calibrating=True)
         return x
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -285,16 +285,19 @@ class Evaluation(Executor):
         return quantized if quantizer.view == quantizer.shape else quantized.reshape(quantizer.shape)
 
     def bias(self, site: Site, bias: Tensor) -> Tensor:
-        return round_bias(bias, site.deployed_bias_scale(bias))
+        deployed = site.weights[0][1].deployed_bias(bias)
+        assert deployed is not None
+        return round_bias(deployed, site.deployed_bias_scale(bias))
 
     def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
         layer = site.folded_into
         if layer is None or layer.input_grid is None or "bias" not in op.names:
             return function(*args, **kwargs)
         own = None if layer.bias is None else layer.bias.whole()
-        folded = layer.weights[0][1].deployed_bias(own)
-        assert folded is not None
-        correction = round_bias(folded, layer.deployed_bias_scale(own)) - folded
+        weight = layer.weights[0][1]
+        deployed = weight.deployed_bias(own)
+        assert deployed is not None and weight.norm is not None
+        correction = round_bias(deployed, layer.deployed_bias_scale(own)) - weight.norm.fold_bias(own)
         named = {**dict(zip(op.names, args, strict=False)), **kwargs}
         shift = named.get("bias")
         named["bias"] = (

@@ -148,7 +148,8 @@ def calibrate(runtime: Runtime, runs: Iterable[Run]) -> None:
     try:
         for run in runs:
             count += 1
-            saved = [(tensor, tensor.clone()) for table in runtime.tables for tensor, _ in table.observer.pending()]
+            pending = [tensor for table in runtime.tables for tensor, _ in table.in_calibration.pending()]
+            saved = [(tensor, tensor.clone()) for tensor in pending]
             if not _observe(runtime, run, searched):
                 # Without their sites, this batch's values may have gone to other observers.
                 for tensor, before in saved:

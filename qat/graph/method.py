@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from qat.graph.executor import Training
     from qat.graph.runtime import Runtime
 
+FIRST_BATCHES = 4
+
 
 class Method(RangeModule):
     """Something that takes part in training. Its buffers are saved with the model, and follow it to a device."""
@@ -29,7 +31,7 @@ class Method(RangeModule):
         """Called by `prepare` and by the first `calibrate`, while weights may still change. `run` runs one batch."""
 
     def after_calibration(self, runtime: Runtime, runs: Sequence[Callable[[], Any]]) -> None:
-        """Called once `calibrate` has set the ranges. `runs` has its batches, if `Methods.keeps_batches`."""
+        """Called once `calibrate` has set the ranges. `runs` has `FIRST_BATCHES`, or all if `keeps_batches`."""
 
     def after_call(self, call: Training, module: nn.Module, args: Args, kwargs: Kwargs, result: Any) -> Any:
         """The result of an outermost training call, which has left its mode by now."""

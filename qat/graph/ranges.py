@@ -14,7 +14,7 @@ from qat.backends.operands import Ranges
 from qat.config import Spec
 from qat.graph.learning import Learner
 from qat.graph.plan import QuantizerPlan
-from qat.observers.base import RangeModule, Reduction
+from qat.observers.base import Observer, RangeModule, Reduction
 from qat.observers.mapping import block_extrema, spec_qparams
 from qat.observers.minmax import MinMaxObserver, MovingAverageMinMaxObserver
 
@@ -43,6 +43,12 @@ class RangeTable(RangeModule):
         size = sum(self.sizes)
         self.observer = observers.from_spec(spec)
         self.observer.allocate(size, device)
+        self.calibrator: Observer | None = None  # takes the observer's place while calibrating
+        if spec.observer == "histogram_average" and not (self.holds_weights or self.is_fixed):
+            self.calibrator = observers.HistogramObserver.from_spec(spec)
+            self.calibrator.allocate(size, device)
+            for name, buffer in list(self.calibrator.named_buffers()):
+                self.calibrator.register_buffer(name, buffer, persistent=False)
         self.learner = Learner(spec, size, device) if spec.learned and not self.is_fixed else None
         options: dict[str, Any] = {"dtype": torch.float32, "device": device}
         self.register_buffer("scale", torch.full((size,), spec.scale or 1.0, **options))
@@ -90,6 +96,20 @@ class RangeTable(RangeModule):
         pending = self.observer.pending() if observed else []
         return [*pending, (self.learner.gradient, "sum")] if learned and self.learner is not None else pending
 
+    @property
+    def in_calibration(self) -> Observer:
+        return self.observer if self.calibrator is None else self.calibrator
+
+    def restart(self) -> None:
+        """Set the ranges from what calibration has seen."""
+        if self.calibrator is not None:
+            self.observer.nonfinite.copy_(self.calibrator.nonfinite)
+            self.calibrator.forget()
+            self.calibrator.commit()
+            self.observer.pending_min.copy_(self.calibrator.min_val)
+            self.observer.pending_max.copy_(self.calibrator.max_val)
+        self.commit(restart=True)
+
     def commit(self, restart: bool = False, only_unknown: bool = False) -> None:
         """Move the ranges that saw data. With `restart`, and always for weights, older data no longer counts."""
         if not only_unknown and self._commit_fused(restart or self.holds_weights):
@@ -120,10 +140,8 @@ class RangeTable(RangeModule):
         return True
 
     def discard_pending(self) -> None:
-        blank = observers.from_spec(self.spec)
-        blank.allocate(1, self.scale.device)
-        for (tensor, _), (empty, _) in zip(self.observer.pending(), blank.pending(), strict=True):
-            tensor.copy_(empty)
+        self.observer.discard_pending()
+        self.in_calibration.discard_pending()
 
     def learn(self, rate: float, grad_scale: Tensor | float | None = None) -> None:
         if self.learner is not None:
@@ -164,9 +182,9 @@ class Quantizer:
         scale, zero_point = spec_qparams(*block_extrema(x, block), self.spec)
         return Parameters(scale, -zero_point)
 
-    def observe(self, x: Tensor) -> None:
+    def observe(self, x: Tensor, calibrating: bool = False) -> None:
         if self.table is not None and not self.table.is_fixed:
-            self.table.observer.accumulate(x, self.block, self.start)
+            (self.table.in_calibration if calibrating else self.table.observer).accumulate(x, self.block, self.start)
 
     def take_over(self, other: Quantizer) -> None:
         """Copy the state of the same quantizer in an earlier plan."""

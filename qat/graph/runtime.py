@@ -262,9 +262,9 @@ class Runtime:
         """Set the ranges from what the observers have just seen, and from the weights as they are."""
         tables = [table for table in self.tables if not (table.is_fixed or table.is_held)]
         self.read_weights(tables)
-        distributed.reduce([item for table in tables for item in table.observer.pending()])
+        distributed.reduce([item for table in tables for item in table.in_calibration.pending()])
         for table in tables:
-            table.commit(restart=True)
+            table.restart()
         self.read_known()
         self.log_nonfinite()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -97,6 +98,7 @@ class WeightQuantizer(Quantizer):
         self.norm: FoldedNorm | None = None
         self.multiplier: Tensor | None = None  # as of the last step, so that a forward pass never changes it
         self.read_at_step = False  # otherwise the forward pass observes it
+        self.bias_correction: Callable[[], Tensor] | None = None
         self.input_grids: list[Quantizer] = []  # of the sites that give it an int32 bias
 
     def bind(self, modules: dict[str, nn.Module]) -> None:
@@ -137,6 +139,8 @@ class WeightQuantizer(Quantizer):
         return Deployed(weight, *self.deployed_grid(bias))
 
     def deployed_bias(self, bias: Tensor | None) -> Tensor | None:
+        if self.bias_correction is not None:
+            bias = self.bias_correction() if bias is None else (bias + self.bias_correction()).to(bias.dtype)
         return bias if self.norm is None else self.norm.fold_bias(bias)
 
     def deployed_grid(self, bias: Tensor | None) -> Parameters:

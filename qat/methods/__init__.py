@@ -7,6 +7,7 @@ from torch import nn
 from qat.graph.method import METHOD_FACTORIES, Method
 from qat.graph.runtime import Runtime, runtime_of
 from qat.methods.batchnorm import reestimate_batchnorm
+from qat.methods.bias_correction import BiasCorrection
 from qat.methods.compensation import Compensation
 from qat.methods.distillation import Distillation
 from qat.methods.equalization import Equalization
@@ -42,6 +43,8 @@ def _chosen_methods(runtime: Runtime) -> dict[str, Method]:
         methods["distillation"] = earlier[0] if earlier else Distillation(runtime)
     if switches.compensate:
         methods["compensation"] = Compensation(runtime)
+    if switches.correct_bias:
+        methods["bias_correction"] = BiasCorrection(runtime)
     if switches.quantized_share < 1:
         methods["noise"] = QuantizationNoise(switches.quantized_share)
     if any(table.holds_weights and table.learner is not None for table in runtime.tables):

@@ -26,6 +26,7 @@ _CLASSES: dict[str, type[Observer]] = {
     "minmax": MinMaxObserver,
     "moving_average": MovingAverageMinMaxObserver,
     "histogram": HistogramObserver,
+    "histogram_average": MovingAverageMinMaxObserver,  # a prepared model calibrates it with a histogram
     "percentile": PercentileObserver,
     "mse": MSEObserver,
 }

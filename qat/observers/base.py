@@ -188,6 +188,9 @@ class Observer(RangeModule):
     def commit(self) -> None:
         """Move the ranges by what has been accumulated, and clear that."""
         self.fold()
+        self.discard_pending()
+
+    def discard_pending(self) -> None:
         for state, reduction in self.pending():
             state.fill_(_IDENTITY[reduction])
 

@@ -1,0 +1,107 @@
+"""Bias correction (Nagel et al., 2019): a layer's bias takes up the mean error that rounding its weight leaves.
+
+The corrections are kept beside the ranges, so the user's parameters stay as they were. Training learns its way around
+the rounding errors by itself, and so its first step drops them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat.graph import distributed, ops
+from qat.graph.executor import Evaluation
+from qat.graph.injection import Run, executing
+from qat.graph.method import FIRST_BATCHES, Method
+from qat.graph.recording import untouched
+from qat.graph.runtime import Runtime
+from qat.graph.scopes import Scope
+from qat.graph.sites import Site
+from qat.graph.weights import WeightQuantizer
+
+
+def _has_room(site: Site, weight: WeightQuantizer) -> bool:
+    """Whether this layer has an integer bias, with one value for each of the weight's channels."""
+    has_bias = site.bias is not None and site.bias.local().shape == (weight.channel_count,)
+    return site.input_grid is not None and len(site.weights) == 1 and (has_bias or weight.norm is not None)
+
+
+class BiasCorrection(Method):
+    corrections: Tensor
+    has_trained: Tensor  # the float weights are then no longer what the rounded ones should resemble
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
+        unfit = {weight for site in runtime.sites.all for _, weight in site.weights if not _has_room(site, weight)}
+        weights = [weight for weight in runtime.weights if weight not in unfit]
+        starts = list(accumulate((weight.channel_count for weight in weights), initial=0))
+        self.places = {weight.name: slice(*starts[i : i + 2]) for i, weight in enumerate(weights)}
+        self.register_buffer("corrections", torch.zeros(starts[-1], dtype=torch.float32, device=runtime.device))
+        self.register_buffer("has_trained", torch.tensor(False, device=runtime.device))
+        self.may_hold_some = True
+        self.register_load_state_dict_post_hook(_note_loading)
+        for weight in weights:
+            weight.bias_correction = partial(self._of, weight.name)
+
+    def _of(self, name: str) -> Tensor:
+        return self.corrections[self.places[name]]
+
+    def after_calibration(self, runtime: Runtime, runs: Sequence[Run]) -> None:
+        self.corrections.zero_()
+        if self.has_trained or not self.places:
+            return
+        errors, counts = torch.zeros_like(self.corrections), torch.zeros_like(self.corrections)
+        for run in runs[:FIRST_BATCHES]:
+            begin = partial(_Measuring, runtime, self.places, errors, counts)
+            with untouched(runtime.model, training=False), executing(runtime, begin):
+                run()
+        distributed.reduce([(errors, "sum"), (counts, "sum")])
+        self.corrections.copy_((errors / counts).nan_to_num(0.0, 0.0, 0.0))
+        self.may_hold_some = True
+
+    def after_step(self, runtime: Runtime) -> None:
+        if self.may_hold_some and not runtime.trains_in_float:
+            self.corrections.zero_()
+            self.has_trained.fill_(True)
+            self.may_hold_some = False
+
+
+def _note_loading(method: BiasCorrection, keys: Any) -> None:
+    method.may_hold_some = True
+
+
+class _Measuring(Evaluation):
+    """Runs in float, and adds up what each layer's output would lose if its weight were rounded."""
+
+    def __init__(self, runtime: Runtime, places: dict[str, slice], errors: Tensor, counts: Tensor, scope: Scope):
+        super().__init__(runtime, scope)
+        self.places, self.errors, self.counts_of_errors = places, errors, counts
+
+    def run_site(
+        self,
+        site: Site,
+        op: ops.Op,
+        function: Callable[..., Any],
+        operands: list[Tensor],
+        args: ops.Args,
+        kwargs: ops.Kwargs,
+    ) -> Any:
+        for slot, weight in site.weights:
+            if weight.name in self.places and weight.ready and operands[slot].shape == weight.shape:
+                changed, bias = list(operands), None
+                if site.bias_slot is not None and site.bias_slot < len(operands):
+                    bias = operands[site.bias_slot]
+                    changed[site.bias_slot] = torch.zeros_like(bias)
+                changed[slot] = operands[slot] - self.weight(site, weight, operands[slot], bias)
+                error_args, error_kwargs = op.with_operands(args, kwargs, changed)
+                error = function(*error_args, **error_kwargs).float()
+                axis = 1 - len(weight.shape) if op.kind.startswith("conv") else -1
+                rows = error.movedim(axis, -1).reshape(-1, weight.channel_count)
+                self.errors[self.places[weight.name]] += rows.sum(0)
+                self.counts_of_errors[self.places[weight.name]] += len(rows)
+        return function(*args, **kwargs)
