@@ -36,5 +36,5 @@ class NanWatch:
         if parts:
             values = torch.cat([part.flatten() for part in parts if part.device == parts[0].device])
             self._total.copy_(values.real.sum(dtype=torch.float32), non_blocking=True)
-        was_finite, self._was_finite = self._was_finite, math.isfinite(self._total.item())
+        was_finite, self._was_finite = self._was_finite, math.isfinite(self._total.numpy())
         return was_finite and not self._was_finite

@@ -94,7 +94,7 @@ class Bench:
         tables = [table for table in twin.tables if any(quantizer.table is table for quantizer in fresh)]
         twin.read_weights(tables)
         for table in tables:
-            table.commit(restart=True)
+            table.restart()
         self._copy_ranges(twin, [quantizer for quantizer in twin.quantizers if quantizer.plan in same])
         try:
             return self.compare(partial(Evaluation, twin))

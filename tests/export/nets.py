@@ -106,9 +106,16 @@ class Attending(nn.Module):
 
 
 def steps(model, x, deployed, output):
-    """The largest gap between eval mode and a runtime's result, in steps of the named quantizer."""
+    """The largest gap between eval mode and a runtime's result, in steps of the named quantizer.
+
+    Where that result stays in float, a step is what an activation's grid would have if it covered the result.
+    """
     with torch.no_grad():
-        return round(float((model(x) - deployed).abs().max() / runtime_of(model).ranges()[output].scale))
+        expected, runtime = model(x), runtime_of(model)
+    spec = runtime.config.output_activation
+    span = expected.max().clamp(min=0) - expected.min().clamp(max=0)
+    step = runtime.ranges()[output].scale if output in runtime.ranges() else span / (spec.qmax - spec.qmin)
+    return round(float((expected - deployed).abs().max() / step))
 
 
 def training_codes(model):

@@ -79,7 +79,7 @@ def test_what_a_delegate_leaves_is_listed(tmp_path):
 
 def test_nothing_delegated_is_an_error(tmp_path):
     x = torch.randn(2, 8)
-    model = nets.calibrated(nn.Sequential(nn.LayerNorm(8)), "a8w8", x, target="xnnpack")
+    model = nets.calibrated(nn.Sequential(nn.LayerNorm(8)), "a8w8", x, "xnnpack", ["placement=every_op"])
     with pytest.raises(qat.QatError, match=r"Nothing was delegated to XNNPACK.*layer_norm"):
         qat.export(model, tmp_path / "net.pte", x)
     assert not list(tmp_path.iterdir())

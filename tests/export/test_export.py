@@ -49,7 +49,7 @@ def test_a_bias_beyond_int32(tmp_path, precision, suffix):
     model[0].weight.data[0] *= 1e-4
     model[0].bias.data[0] = 500.0
     expected = model(x).detach()
-    nets.calibrated(model, precision, x, target="xnnpack" if suffix == "pte" else "onnx")
+    nets.calibrated(model, precision, x, "xnnpack" if suffix == "pte" else "onnx", ["placement=every_op"])
     ranges = runtime_of(model).ranges()
     assert 500 / (ranges["0:linear.input"].scale * ranges["0.weight"].scale[0]) > 2**31
     (deployed,) = load_runner(qat.export(model, tmp_path / f"net.{suffix}", x).path)(x)

@@ -6,8 +6,10 @@ from torch import nn
 import qat
 from qat.graph import runtime_of
 
-# Observed ranges and no accuracy method, whatever the presets choose.
+# Observed ranges at every op and no accuracy method, whatever the presets choose.
 PLAIN = [
+    "placement=every_op",
+    "methods.correct_bias=false",
     "activation.learned=false",
     "activation.observer=moving_average",
     "weight.learned=false",
