@@ -144,17 +144,16 @@ def divergence(logits: Tensor, exact: Tensor) -> Tensor:
     return F.kl_div(logits.log_softmax(1), exact.log_softmax(1), reduction="batchmean", log_target=True)
 
 
-def make(name: str, tool: str, folder: Path, args: argparse.Namespace) -> tuple[Tensor | None, Tensor | None, Inputs]:
-    """Write one file. Returns its logits on the test set, the labels, and one input to time it on."""
+def make(name: str, tool: str, folder: Path, args: argparse.Namespace) -> None:
+    """Write one file and, beside it, its logits on the test set, the labels, and one input to time it on."""
     torch.set_num_threads(args.threads)
-    torch.multiprocessing.set_sharing_strategy("file_system")  # the results outlive this process
     torch.backends.cudnn.allow_tf32 = False
     task, path = load(name, args), folder / name / f"{tool}.onnx"
     path.parent.mkdir(parents=True, exist_ok=True)
     makers(name, args)[tool](name, task, path, args)
     runner = load_runner(path)
     logits = torch.cat([runner(*batch)[0] for batch in batches(task.test, 8)]) if name in PRETRAINED else None
-    return logits, task.labels, tuple(part.clone() for part in example(task, 1))
+    torch.save((logits, task.labels, [part.clone() for part in example(task, 1)]), path.with_suffix(".pt"))
 
 
 def scores(logits: Tensor | None, exact: Tensor, labels: Tensor | None) -> list[str]:
@@ -169,17 +168,21 @@ def scores(logits: Tensor | None, exact: Tensor, labels: Tensor | None) -> list[
 
 def main(args: argparse.Namespace, folder: Path) -> None:
     with ProcessPoolExecutor(args.jobs, get_context("spawn"), max_tasks_per_child=1) as pool:
-        jobs = {(name, "float"): pool.submit(make, name, "float", folder, args) for name in args.models}
-        for name in args.models:  # the other tools start from the float file
-            jobs[name, "float"].result()
-            jobs |= {(name, tool): pool.submit(make, name, tool, folder, args) for tool in list(makers(name, args))[1:]}
+        floats, jobs = {name: pool.submit(make, name, "float", folder, args) for name in args.models}, []
+        for name, job in floats.items():
+            job.result()  # the other tools start from the float file
+            jobs += [pool.submit(make, name, tool, folder, args) for tool in list(makers(name, args))[1:]]
+        for job in jobs:
+            job.result()
     torch.set_num_threads(1)
     print("| model | file | top-1 | same prediction | KL | time over float's |\n|---|---|---|---|---|---|")
     for name in args.models:
-        tools, (exact, labels, inputs) = list(makers(name, args)), jobs[name, "float"].result()
+        tools = list(makers(name, args))
+        results = {tool: torch.load(folder / name / f"{tool}.pt") for tool in tools}
+        exact, labels, inputs = results["float"]
         seconds = median_seconds([partial(load_runner(folder / name / f"{tool}.onnx"), *inputs) for tool in tools], 8)
         for tool, own in zip(tools, seconds, strict=True):
-            cells = [name, tool, *scores(jobs[name, tool].result()[0], exact, labels), f"{own / seconds[0]:.2f}"]
+            cells = [name, tool, *scores(results[tool][0], exact, labels), f"{own / seconds[0]:.2f}"]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

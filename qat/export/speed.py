@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from qat.graph.placement import missing_kernels
 from qat.graph.runtime import Runtime
 
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 200, 0.25
@@ -31,22 +32,8 @@ def is_slower(seconds: float, float_seconds: float) -> bool:
     return seconds > max(_NOISE * float_seconds, float_seconds + _LEAST_SECONDS)
 
 
-def missing_kernels(runtime: Runtime) -> str | None:
-    """What keeps the model's grids from a CPU's integer kernels, if anything does."""
-    activations = [quantizer.spec for quantizer in runtime.quantizers if quantizer.plan.weight is None]
-    weights = [quantizer.spec for quantizer in runtime.weights]
-    if any(spec.bits > 8 for spec in (*activations, *weights)):
-        return "A CPU has no kernels for more than 8 bits, so those layers run in float. Time the file on its own chip."
-    if activations and any(spec.mapping == "affine" and spec.granularity == "channel" for spec in weights):
-        return "Weights with a zero point for each channel miss the fast kernels. Train with weight.mapping=symmetric."
-    if activations and weights and runtime.config.bias == "float" and runtime.config.weight in weights:
-        has_scale = not any(spec.dynamic or spec.group_size for spec in (*activations, *weights))
-        return "Integer kernels need an integer bias. Train with bias=int32." if has_scale else None
-    return None
-
-
 def why_slower(runtime: Runtime, float_layers: Sequence[str]) -> str:
-    if reason := missing_kernels(runtime):
+    if reason := missing_kernels(runtime.config, runtime.plan):
         return reason
     if any(quantizer.spec.group_size for quantizer in runtime.weights):
         return (

@@ -14,6 +14,7 @@ from qat.config import QuantConfig
 from qat.graph import ops
 from qat.graph.analysis import Analysis
 from qat.graph.dataflow import Operand
+from qat.graph.plan import Plan
 
 NO_KERNEL = "the target runs this op in float"
 AMONG_FLOATS = "lies among float ops, where rounding would cost accuracy and save no time"
@@ -118,3 +119,27 @@ class Placement:
 
     def _is_lookup(self, key: str) -> bool:
         return self.kinds.get(key) in ops.ACTIVATIONS and all(map(self._is_on_grid, self.analysis.flow.sources(key)))
+
+
+def missing_kernels(config: QuantConfig, plan: Plan) -> str | None:
+    """What keeps these grids from a CPU's integer kernels, if anything does."""
+    activations = [planned.spec for planned in plan.quantizers if planned.weight is None]
+    weights = [planned.spec for planned in plan.quantizers if planned.weight is not None]
+    if any(spec.bits > 8 for spec in (*activations, *weights)):
+        return "A CPU has no kernels for more than 8 bits, so those layers run in float. Time the file on its own chip."
+    if activations and any(spec.mapping == "affine" and spec.granularity == "channel" for spec in weights):
+        return "Weights with a zero point for each channel miss the fast kernels. Train with weight.mapping=symmetric."
+    if activations and config.bias == "float" and config.weight in weights:
+        has_scale = not any(spec.dynamic or spec.group_size for spec in (*activations, *weights))
+        return "Integer kernels need an integer bias. Train with bias=int32." if has_scale else None
+    return None
+
+
+def integer_layers(plan: Plan) -> set[str]:
+    """The layers whose input and weight are both on grids that a CPU's integer kernels take."""
+    return {
+        site.name
+        for site in plan.sites
+        if site.weights and site.input_grid is not None
+        if all(plan.quantizers[index].spec.bits <= 8 for index in (site.input_grid, *site.weights.values()))
+    }

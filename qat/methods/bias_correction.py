@@ -6,6 +6,7 @@ the rounding errors by itself, and so its first step drops them.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -23,6 +24,8 @@ from qat.graph.runtime import Runtime
 from qat.graph.scopes import Scope
 from qat.graph.sites import Site
 from qat.graph.weights import WeightQuantizer
+
+_PARTS = 16  # of each batch. The median of their means stands for the mean, which one wild input would carry off
 
 
 def _has_room(site: Site, weight: WeightQuantizer) -> bool:
@@ -55,11 +58,14 @@ class BiasCorrection(Method):
         self.corrections.zero_()
         if self.has_trained or not self.places:
             return
-        errors, counts = torch.zeros_like(self.corrections), torch.zeros_like(self.corrections)
+        means: dict[str, list[Tensor]] = defaultdict(list)
         for run in runs[:FIRST_BATCHES]:
-            begin = partial(_Measuring, runtime, self.places, errors, counts)
-            with untouched(runtime.model, training=False), executing(runtime, begin):
+            with untouched(runtime.model, training=False), executing(runtime, partial(_Measuring, runtime, means)):
                 run()
+        errors, counts = torch.zeros_like(self.corrections), torch.zeros_like(self.corrections)
+        for name, parts in means.items():
+            errors[self.places[name]] = torch.stack(parts).nanquantile(0.5, dim=0)
+            counts[self.places[name]] = 1
         distributed.reduce([(errors, "sum"), (counts, "sum")])
         self.corrections.copy_((errors / counts).nan_to_num(0.0, 0.0, 0.0))
         self.may_hold_some = True
@@ -76,11 +82,11 @@ def _note_loading(method: BiasCorrection, keys: Any) -> None:
 
 
 class _Measuring(Evaluation):
-    """Runs in float, and adds up what each layer's output would lose if its weight were rounded."""
+    """Runs in float, and notes what each layer's output would lose on average if its weight were rounded."""
 
-    def __init__(self, runtime: Runtime, places: dict[str, slice], errors: Tensor, counts: Tensor, scope: Scope):
+    def __init__(self, runtime: Runtime, means: dict[str, list[Tensor]], scope: Scope) -> None:
         super().__init__(runtime, scope)
-        self.places, self.errors, self.counts_of_errors = places, errors, counts
+        self.means = means
 
     def run_site(
         self,
@@ -92,7 +98,7 @@ class _Measuring(Evaluation):
         kwargs: ops.Kwargs,
     ) -> Any:
         for slot, weight in site.weights:
-            if weight.name in self.places and weight.ready and operands[slot].shape == weight.shape:
+            if weight.bias_correction is not None and weight.ready and operands[slot].shape == weight.shape:
                 changed, bias = list(operands), None
                 if site.bias_slot is not None and site.bias_slot < len(operands):
                     bias = operands[site.bias_slot]
@@ -102,6 +108,5 @@ class _Measuring(Evaluation):
                 error = function(*error_args, **error_kwargs).float()
                 axis = 1 - len(weight.shape) if op.kind.startswith("conv") else -1
                 rows = error.movedim(axis, -1).reshape(-1, weight.channel_count)
-                self.errors[self.places[weight.name]] += rows.sum(0)
-                self.counts_of_errors[self.places[weight.name]] += len(rows)
+                self.means[weight.name] += [part.mean(0) for part in rows.chunk(_PARTS)]
         return function(*args, **kwargs)

@@ -20,6 +20,7 @@ from qat.graph.ranges import Quantizer
 from qat.graph.recording import tensors_in, untouched
 from qat.graph.runtime import Runtime
 from qat.graph.scopes import Scope
+from qat.graph.weights import WeightQuantizer
 from qat.report.probes import Measuring, OnlySites, Recalibration
 from qat.report.statistics import Statistics, in_decibels
 
@@ -109,7 +110,10 @@ class Bench:
     def _copy_ranges(self, twin: Runtime, quantizers: list[Quantizer]) -> None:
         own = {quantizer.plan: quantizer for quantizer in self._own.quantizers}
         for quantizer in quantizers:
-            quantizer.take_over(own[quantizer.plan])
+            source = own[quantizer.plan]
+            quantizer.take_over(source)
+            if isinstance(quantizer, WeightQuantizer) and isinstance(source, WeightQuantizer):
+                quantizer.bias_correction = source.bias_correction
         twin.read_known()
 
     def _outputs(self, mode: Mode, batch: Any) -> list[Tensor]:

@@ -85,10 +85,15 @@ def _tensors(
     if output is not None:
         yield "output", output, "" if output.name == site.name else f"on the grid of {output.name}"
     elif plan.fused_with is None:
-        wanted = runtime.config.resolve(module_of(runtime, plan), plan.kind).output_activation
-        yield "output", None, "holds masked scores" if wanted else "the config gives it no quantizer"
+        yield "output", None, _why_float(runtime, plan)
     elif not (site.inputs or site.weights):
         yield "output", None, f"quantized after {runtime.plan.sites[plan.fused_with].name}"
+
+
+def _why_float(runtime: Runtime, plan: SitePlan) -> str:
+    if runtime.config.resolve(module_of(runtime, plan), plan.kind).output_activation is None:
+        return "the config gives it no quantizer"
+    return "what reads it runs in float" if runtime.config.follows_runtime else "holds masked scores"
 
 
 def _add_grid(row: SiteRow, site: Site, quantizer: Quantizer) -> None:

@@ -35,7 +35,8 @@ def find(case: Case, bench: Bench | None) -> list[Finding]:
             remedy, after = _best_remedy(case.runtime.config, symptom, bench)
             gain = 0.0 if before is None or after is None else after - before
             if symptom.severe or gain >= _LEAST_GAIN_DB:
-                finding = _finding(symptom.kind, symptom.names, symptom.message, remedy.advice)
+                advice = remedy.advice + overrides.cost(case.runtime, remedy.overrides)
+                finding = _finding(symptom.kind, symptom.names, symptom.message, advice)
                 finding.update({"overrides": list(remedy.overrides), "sqnr_before": before, "sqnr_after": after})
                 ranked.append((symptom.severe, gain, finding))
                 if symptom.severe or gain >= _CLEAR_GAIN_DB:

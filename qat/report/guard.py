@@ -81,9 +81,10 @@ class Guard:
         culprits = ranked[:count]
         remedy = _remedy(self.runtime, culprits)
         advice = f"Give them more room with the override {remedy}, or train" if remedy else "Train"
+        cost = overrides.cost(self.runtime, [remedy] if remedy else [])
         return (
             f"They come back with {counted(count, 'tensor')} in float: {some([q.name for q in culprits], 5)}. "
-            f"{advice} to win back what can be. qat.report(model, batches) tells more."
+            f"{advice} to win back what can be.{cost} qat.report(model, batches) tells more."
         )
 
     def _sqnr(self, spared: Collection[Quantizer], measures: bool = False) -> float:

@@ -10,9 +10,12 @@ from typing import Any
 from qat.config import QuantConfig, get_config
 from qat.errors import ConfigError
 from qat.graph import scopes
+from qat.graph.placement import integer_layers
 from qat.graph.plan import SitePlan
+from qat.graph.planner import make_plan
 from qat.graph.runtime import Runtime
 from qat.report.coverage import leaders, module_of
+from qat.report.text import counted
 
 _INLINE_RULES = 4
 
@@ -68,6 +71,15 @@ def _selections(runtime: Runtime, sites: Iterable[SitePlan]) -> list[dict[str, A
         groups.setdefault("" if is_leaf else site.kind, {})[re.sub(r"[^\w.-]", "?", path)] = None
     selections = [{"match": [] if "" in paths else list(paths), "op": kind} for kind, paths in groups.items()]
     return [{key: value for key, value in selection.items() if value} for selection in selections]
+
+
+def cost(runtime: Runtime, overrides: Sequence[str]) -> str:
+    """A sentence to append to advice that would take layers from a CPU target's integer kernels."""
+    changed = applied(runtime.config, overrides)
+    if changed is None or not changed.target.kernels:
+        return ""
+    lost = integer_layers(runtime.plan) - integer_layers(make_plan(runtime.flow, changed))
+    return f" That costs speed: on a CPU, {counted(len(lost), 'more layer')} would run in float." if lost else ""
 
 
 def _literal(value: Any) -> str:

@@ -13,6 +13,8 @@ from torch import Tensor
 from qat.errors import ConfigError, QatError
 from qat.export import check_format, formats, load_runner
 from qat.export import export as write
+from qat.graph import runtime_of
+from qat.graph.placement import missing_kernels
 from qat.lightning.rehearsal import replaced
 from qat.tasks import console
 from qat.tasks.calls import Call, replay
@@ -24,6 +26,7 @@ from qat.tasks.scores import evaluate
 log = logging.getLogger(__name__)
 
 _AUTO = "auto"
+_RUNTIMES = {"onnx": "ONNX Runtime", "pte": "ExecuTorch"}  # in which a file is scored
 
 
 def check(job: Job, steps: list[list[Call]]) -> None:
@@ -102,9 +105,13 @@ def _export(
     if exported.undelegated:
         found["notes"].append(f"Not delegated, so run on the CPU: {', '.join(exported.undelegated)}.")
     if exported.verification is not None:
+        figures["relative_time"] = exported.verification.relative_time
         found["notes"].append(str(exported.verification))
-    if chosen.name == "onnx":
-        figures["title"] = "ONNX Runtime"
+    if chosen.name in _RUNTIMES and (chosen.name, job.precision.target.delegate) != ("pte", "arm"):
+        figures["title"] = _RUNTIMES[chosen.name]
+        runtime = runtime_of(module)
+        if runtime is not None and (reason := missing_kernels(runtime.config, runtime.plan)):
+            found["notes"].append(reason)
         try:
             with mistakes_in(f"{path.name} is written, but could not be run on all the data"):
                 figures |= _evaluate_file(job, module, data, calls[0], path)

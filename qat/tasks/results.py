@@ -46,15 +46,16 @@ def shown_split(results: Results) -> str:
 def describe(results: Results, folder: Path) -> str:
     name, split = results["metric"]["name"], shown_split(results)
     target = "" if results["target"] == "onnx" else f" for {results['target']}"
-    rows = [[results["precision"] + target, f"{split} {name}", "size", "output SQNR"]]
+    rows = [[results["precision"] + target, f"{split} {name}", "size", "output SQNR", "time / float"]]
     for stage, figures in results["stages"].items():
-        sqnr = figures.get("sqnr_db")
+        sqnr, time = figures.get("sqnr_db"), figures.get("relative_time")
         rows.append(
             [
                 STAGE_TITLES.get(stage) or figures["title"],
                 show(name, score(results, stage, split)) or "-",
                 console.size(figures["size_bytes"]),
                 "" if sqnr is None else f"{sqnr:.1f} dB",
+                "" if time is None else f"{time:.2f}",
             ]
         )
     facts = {"backend": f"{results['backend']} on {results['device']}", "folder": console.short_path(folder)}

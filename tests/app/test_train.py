@@ -61,6 +61,7 @@ def test_the_default_run_and_the_five_precisions(capsys):
         "ONNX Runtime": "exported",
     }.items():
         assert f"{100 * accuracy(results, stage):.2f}%" in rows[title]
+    assert rows["ONNX Runtime"].endswith(f" {results['stages']['exported']['relative_time']:.2f}")
     assert results["backend"] in rows["backend"]
     assert "epoch 15/15" in printed
     assert "network.stem.0" in (folder / results["files"]["report"]).read_text()
@@ -88,8 +89,8 @@ def test_an_own_lightning_module_without_forward():
     assert [rate for rate, _ in fits()] == [0.02, 0.02, 0.002]
     stages = results["stages"]
     assert stages["exported"]["test"]["mse"] == pytest.approx(stages["qat"]["test"]["mse"], rel=0.02)
-    # 40 weights of 4 bits; 9 channels with a float32 scale and a 4-bit zero point; 9 float32 biases.
-    assert stages["qat"]["size_bytes"] == math.ceil((40 * 4 + 9 * 36 + 9 * 32) / 8)
+    # 40 weights of 4 bits; 9 channels with a float32 scale; 9 float32 biases.
+    assert stages["qat"]["size_bytes"] == math.ceil((40 * 4 + 9 * 32 + 9 * 32) / 8)
 
 
 @pytest.mark.parametrize(
