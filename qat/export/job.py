@@ -30,6 +30,8 @@ class Job:
 class Runner:
     """A file in its real runtime: tensors by position in, a list of tensors out."""
 
+    finds_lengths = False  # whether the values decide how long some output is, as with a detector's boxes
+
     def __init__(self, name: str, run: Callable[[list[Tensor]], Sequence[Tensor]], shapes: Sequence[Shape]) -> None:
         self.name = name
         self.shapes = shapes

@@ -50,7 +50,11 @@ def load(path: Path) -> Runner:
         return [torch.as_tensor(output) for output in session.run(None, feed)]
 
     shapes = [[size if isinstance(size, int) else None for size in value.shape] for value in inputs]
-    return Runner(f"ONNX Runtime {onnxruntime.__version__}", run, shapes)
+    runner = Runner(f"ONNX Runtime {onnxruntime.__version__}", run, shapes)
+    given = {size for value in inputs for size in value.shape}
+    lengths = [size for value in session.get_outputs() for size in value.shape[:1]]
+    runner.finds_lengths = any(not isinstance(size, int) and size not in given for size in lengths)
+    return runner
 
 
 def layer_values(path: Path, inputs: list[Tensor]) -> dict[str, Tensor]:

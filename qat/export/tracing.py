@@ -28,6 +28,7 @@ from qat.export.capture import (
     is_fused_clip,
     parted_from_norm,
 )
+from qat.export.detection import traceable_nms
 from qat.export.signature import FlatModel
 from qat.graph import ops
 from qat.graph.executor import Evaluation
@@ -207,7 +208,8 @@ def trace(runtime: Runtime, flat: FlatModel, emitter: Emitter, axes: DynamicAxes
             raise parted_from_norm(captured.awaiting_norm.pop())
         flat.constants = nn.Module()
         emitter.start(captured.distinct(), flat.constants)
-        with executing(runtime, _unquantized if in_float else partial(_Tracing, runtime, captured, emitter)):
+        mode = _unquantized if in_float else partial(_Tracing, runtime, captured, emitter)
+        with executing(runtime, mode), traceable_nms():
             try:
                 program = torch.export.export(
                     flat, tuple(flat.example), dynamic_shapes=dynamic_shapes(flat, axes), strict=False

@@ -156,6 +156,12 @@ def verify(
     for inputs in batches:
         expected, seen, _ = _simulate(runtime, flat, inputs, {})
         actual = runner(*inputs)[-len(expected) :]
+        if runner.finds_lengths:  # a score next to a threshold may fall on its other side
+            lengths = [min(a.shape[:1], b.shape[:1]) for a, b in zip(expected, actual, strict=True)]
+            expected, actual = (
+                [output[: length[0]] if length else output for output, length in zip(outputs, lengths, strict=True)]
+                for outputs in (expected, actual)
+            )
         if [output.shape for output in actual] != [output.shape for output in expected]:
             raise QatError(
                 f"The file gives outputs of the shapes {[tuple(output.shape) for output in actual]}, but the model "

@@ -87,9 +87,9 @@ def _as_batch_norm(module: nn.Module) -> FrozenNorm | None:
 def _with_tensors(module: nn.Module, values: dict[str, Tensor]) -> nn.Module:
     twin = copy.copy(module)
     vars(twin).update({name: copy.copy(table) for name, table in vars(module).items() if isinstance(table, dict)})
-    vars(twin).update({name: value.clone() for name, value in values.items()})
-    for name, buffer in module.named_buffers():
-        vars(twin).setdefault(name, buffer.clone())  # a count of batches
+    for name, value in {**dict(module.named_buffers()), **values}.items():  # there may be a count of batches too
+        is_parameter = isinstance(getattr(module, name), nn.Parameter)
+        setattr(twin, name, nn.Parameter(value.clone()) if is_parameter else value.clone())
     return twin
 
 

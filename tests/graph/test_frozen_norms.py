@@ -43,7 +43,7 @@ def test_it_is_quantized_as_pytorchs_own_is(make, tmp_path):
     assert torch.equal(frozen(x), own(x))
     assert type(frozen[1]) is make
 
-    qat.save(frozen, tmp_path / "model.pt")
+    torch.save(frozen.state_dict(), tmp_path / "model.pt")
     assert torch.equal(qat.load(fresh, tmp_path / "model.pt")(x), own(x))
 
 

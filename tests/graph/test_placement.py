@@ -61,7 +61,8 @@ def test_placement_goes_by_op_and_not_by_width():
 def test_a_conv_net_is_in_integers_from_end_to_end(make, target):
     model = calibrated(make(num_classes=4), torch.randn(2, 3, 32, 32), target=target)
     assert [name for name, site in sites(model).items() if site.float_reason] == []
-    assert sum(len(site.inputs) for site in sites(model).values()) == 1  # the image
+    # Only the image arrives in float, and for XNNPACK the input of its kernel with float results.
+    assert sum(len(site.inputs) for site in sites(model).values()) == 1 + (target == "xnnpack")
 
 
 def test_a_rule_still_quantizes_an_op_without_a_kernel():

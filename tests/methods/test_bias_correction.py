@@ -30,7 +30,7 @@ def test_the_mean_error_goes_and_the_parameters_stay(name, tmp_path):
     assert mean_error(corrected, exact, unseen) < 0.15 * mean_error(calibrated(exact, x, False), exact, unseen)
     assert all(map(torch.equal, corrected.parameters(), exact.parameters()))
 
-    qat.save(corrected, tmp_path / "model.pt")
+    torch.save(corrected.state_dict(), tmp_path / "model.pt")
     assert torch.equal(qat.load(make(), tmp_path / "model.pt").eval()(x), corrected(x))
 
 
