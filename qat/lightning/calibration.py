@@ -71,6 +71,8 @@ def calibrate(
         if fresh:
             api.prepare(module, config, batches[0], forward=forward)
         try:
+            if len(forward.failures) == 2:  # so eval mode was not the cause
+                raise forward.failures[True]
             api.calibrate(module, batches, forward=forward)
         except BaseException:
             if fresh:

@@ -9,7 +9,6 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -44,9 +43,11 @@ class Rehearsal:
         # Copying every weight for every batch would cost more than the step. The first step in each mode shows which
         # ones it writes itself, as it does to a moving-average teacher.
         self._written: dict[bool, list[Tensor]] = {}
+        self.failures: dict[bool, Exception] = {}  # by the module's `training`
 
     def __call__(self, batch: Any) -> Any:
         module, index = self.trainer.lightning_module, self.indices.get(id(batch), 0)
+        finished: set[nn.Module] = set()
         with (
             # Steps may differentiate by themselves, as for a gradient penalty.
             torch.inference_mode(False),
@@ -55,14 +56,21 @@ class Rehearsal:
             self._weights_kept(module),
             _attributes_kept(module),
             _muted(self.trainer),
+            register_module_forward_hook(lambda part, *_: finished.add(part)),
         ):
             # Steps and transfer hooks often change their batch: `labels = batch.pop("labels")`.
             batch = _copy(batch) if batch is self.on_device else to_device(self.trainer, _copy(batch))
             step = getattr(module, self.step)
             with self.trainer.precision_plugin.train_step_context():
-                if module.training or self.trainer.state.fn != TrainerFn.FITTING:
+                try:
                     return step(*_arguments(step, batch, index))
-                return _up_to_the_loss(partial(step, *_arguments(step, batch, index)))
+                except Exception as error:
+                    self.failures[module.training] = error
+                    is_fitting = self.trainer.state.fn == TrainerFn.FITTING
+                    if module.training or not is_fitting or not _only_lacks_a_loss(error, finished):
+                        raise
+                    log.debug("In eval mode, training_step fails after the model has run: %r", error)
+                    return None
 
     @contextmanager
     def _weights_kept(self, module: nn.Module) -> Iterator[None]:
@@ -84,23 +92,14 @@ class Rehearsal:
                 weight.requires_grad, weight.grad = requires_grad, grad
 
 
-def _up_to_the_loss(step: Callable[[], Any]) -> Any:
-    """Run a training step in eval mode, where a detector returns boxes and the step then fails to make a loss of them.
+def _only_lacks_a_loss(error: Exception, finished: set[nn.Module]) -> bool:
+    """In eval mode a detector returns boxes, and a training step then fails to make a loss of them.
 
-    By then the model has run, which is all that calibration needs. A failure before that, or in a model, is raised.
+    By then the model has run, which is all that calibration needs. A failure before that, or in a model, counts.
     """
-    finished: set[nn.Module] = set()
-    try:
-        with register_module_forward_hook(lambda module, *_: finished.add(module)):
-            return step()
-    except (QatError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-        if any(map(_is_model, owners)) or not any(map(_is_model, finished)):
-            raise
-        log.debug("In eval mode, training_step fails after the model has run: %r", error)
-        return None
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_ours = isinstance(error, QatError | torch.OutOfMemoryError)
+    return not is_ours and not any(map(_is_model, owners)) and any(map(_is_model, finished))
 
 
 def _is_model(owner: Any) -> bool:

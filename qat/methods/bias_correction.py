@@ -105,7 +105,7 @@ class _Measuring(Evaluation):
                     changed[site.bias_slot] = torch.zeros_like(bias)
                 changed[slot] = operands[slot] - self.weight(site, weight, operands[slot], bias)
                 error_args, error_kwargs = op.with_operands(args, kwargs, changed)
-                error = function(*error_args, **error_kwargs).float()
+                error = function(*error_args, **error_kwargs).detach().float()
                 axis = 1 - len(weight.shape) if op.kind.startswith("conv") else -1
                 rows = error.movedim(axis, -1).reshape(-1, weight.channel_count)
                 self.means[weight.name] += [part.mean(0) for part in rows.chunk(_PARTS)]

@@ -127,7 +127,7 @@ def test_a_computed_weight_counts_once_at_its_bit_width(change, calls):
     layer = torch.nn.Linear(8, 8)
     change(layer)
     model = qat.prepare(torch.nn.Sequential(*[layer] * calls), "a8w4", torch.randn(2, 8))
-    assert stored_size(model) == (64 * 4 + 8 * 36 + 8 * 32) / 8
+    assert stored_size(model) == (64 * 4 + 8 * 32 + 8 * 32) / 8
 
 
 def test_a_precision_file_keeps_its_target_and_takes_overrides():

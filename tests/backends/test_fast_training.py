@@ -130,7 +130,8 @@ def test_a_changed_layout_or_dtype_is_noticed():
 def mlp(depth):
     model = nn.Sequential(*[layer for _ in range(depth) for layer in (nn.Linear(8, 8), nn.ReLU())]).to(DEVICE)
     x = torch.randn(4, 8, device=DEVICE)
-    return qat.calibrate(qat.prepare(model, qat.get_config("a8w8", target="xnnpack"), (x,)), [x]), x
+    config = qat.get_config("a8w8", target="xnnpack", overrides=["placement=every_op"])
+    return qat.calibrate(qat.prepare(model, config, (x,)), [x]), x
 
 
 def test_all_weights_take_one_launch_each_way(monkeypatch):

@@ -58,7 +58,8 @@ def test_add_backend_refuses_duplicates_and_missing_functions():
 def test_a_backend_of_three_functions_serves_every_site_of_a_model():
     calls, x = [], torch.randn(5, 4)
     qat.add_backend("counting", counting_backend(calls))
-    model = qat.prepare(torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.ReLU()), "a8w8", (x,))
+    config = qat.get_config("a8w8", overrides=["placement=every_op"])
+    model = qat.prepare(torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.ReLU()), config, (x,))
     qat.calibrate(model, [x])
     with qat.set_backend("counting"):
         y = model(x)

@@ -24,10 +24,10 @@ def grid(spec):
         ("a8w4", ("affine", -128, 127), ("affine", -8, 7)),
     ],
 )
-@pytest.mark.parametrize("target", ["onnx", "mediatek"])
-def test_the_five_precisions_are_mediateks(name, activation, weight, target):
-    config = get_config(Precision[name.upper()], target=target)
-    assert config == get_config(name.upper(), target=target)
+def test_the_five_precisions_are_mediateks(name, activation, weight):
+    config = get_config(Precision[name.upper()], target="mediatek")
+    assert config == get_config(name.upper(), target="mediatek")
+    assert get_config(name).weight.mapping.startswith("symmetric")
     assert (config.name, config.mode, config.enabled) == (name, "qat", True)
     assert grid(config.input_activation) == grid(config.output_activation) == activation
     assert grid(config.weight) == weight

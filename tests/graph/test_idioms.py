@@ -207,7 +207,10 @@ POLES = {
 @pytest.mark.parametrize("name", POLES)
 def test_a_small_divisor_or_radicand_is_not_rounded_to_zero(name):
     x = torch.randn(256, 8)
-    model = quantize(layers(lambda self, x: POLES[name](self.first(x))), x, "a8w8", STRICT)
+    model = qat.prepare(layers(lambda self, x: POLES[name](self.first(x))), config("a8w8", STRICT), x)
+    model(x)  # rather than calibration, which under `strict` refuses a result that a pole has thrown far off
+    qat.step(model)
+    model.eval()
     assert levels(model(x)) <= 256
     model.train()(x).sum().backward()
     assert model.first.weight.grad.isfinite().all()

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 
 import pytest
 import torch
@@ -50,13 +51,17 @@ def test_any_model(name):
         assert sqnr(output(original(**other)), output(model(**other))) > 15
 
     plan = runtime_of(model).plan
-    assert [name for name in plan.float_parameters if parameters[name].ndim > 1] == []
+    assert [name for name in plan.float_parameters if parameters[name].ndim > 1] == (
+        ["cls_token", "pos_embed"] if name == "vit" else []  # they join the residual stream, which is float
+    )
 
     qat.remove(model)
     with torch.no_grad():
         assert torch.equal(output(model(**batch)), expected)
 
-    batch = quantized(model, inputs, "a4w4", "methods.equalize=false")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*far from its float ones")  # as 4 bits leave them before training
+        batch = quantized(model, inputs, "a4w4", "methods.equalize=false", "strict=false")
     with torch.no_grad():
         assert sqnr(output(original(**batch)), output(model(**batch))) < 25
     gradients = with_gradients(model, batch)

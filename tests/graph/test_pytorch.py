@@ -17,7 +17,8 @@ from tests.graph import zoo
 from tests.graph.tools import Apply, Residual, config, gradients, levels, quantize, ranges
 from tests.graph.zoo import output, sqnr
 
-pytestmark = pytest.mark.filterwarnings("error::qat.QatWarning")
+# Four bits make a difference between two paths plain, and leave a random model far from float.
+pytestmark = pytest.mark.filterwarnings("error::qat.QatWarning", "ignore:As a4w4.*far from its float ones")
 LEARNED = ("activation.learned=true", "weight.learned=true")
 
 

@@ -29,7 +29,7 @@ def test_training_and_testing_from_the_checkpoint(precision, learned, tmp_path):
             super().validation_step(batch, batch_idx)
 
     def quantize():
-        return callback("a4w8", f"activation.learned={learned}")
+        return callback("a4w8", "placement=every_op", f"activation.learned={learned}")
 
     model, data = Checked(), torch.utils.data.DataLoader(loader().dataset, batch_size=48)
     run = fit(model, quantize(), val=data, max_epochs=5, **options(precision))

@@ -13,7 +13,7 @@ from qat.export import check_format
 from qat.tasks.lora import add_lora
 from tests.llm.tiny import build, calibrated, logits, save_model, tokens
 
-pytestmark = pytest.mark.filterwarnings("error::qat.QatWarning")
+pytestmark = pytest.mark.filterwarnings("error::qat.QatWarning", "ignore:As w2g32.*far from its float ones")
 
 QUERY = "model.layers.0.self_attn.q_proj"
 EVERY_WEIGHT = {"weight": {"bits": 4, "mapping": "symmetric", "group_size": 32}}

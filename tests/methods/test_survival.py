@@ -102,7 +102,7 @@ def test_the_compiled_model_gets_the_same_gradients():
 def test_the_exported_file_computes_what_eval_does(tmp_path, more):
     import onnxruntime
 
-    model = train(calibrated(Residual(), everything(*more), images()), images(8))
+    model = train(calibrated(Residual(), everything("placement=every_op", *more), images()), images(8))
     reestimate_batchnorm(model, images())
     x = images(1, seed=3)[0]
     qat.export(model.eval(), tmp_path / "model.onnx", example_inputs=(x,))

@@ -36,9 +36,9 @@ def test_scales_stay_positive_and_out_of_the_users_optimizer():
     assert all((scale > 0).all() for scale in scales(train(model, images(6))).values())
 
     still = calibrated(mlp(4, 4, 4), config(*LEARNED, "methods.range_lr=0"), [torch.randn(8, 4)])
-    before = scales(still)["2:linear"]
+    before = scales(still)["1:relu"]
     train(still, torch.randn(3, 8, 4), torch.optim.AdamW(still.parameters(), weight_decay=10))
-    assert scales(still)["2:linear"] == before
+    assert scales(still)["1:relu"] == before
 
 
 def test_the_zero_point_after_a_relu_stays_at_the_end_of_the_grid():

@@ -15,6 +15,7 @@ PLAIN = [
     "weight.observer=minmax",
     "weight.learned=false",
     "methods.equalize=false",
+    "methods.correct_bias=false",
 ]
 
 

@@ -22,7 +22,7 @@ class Odd(nn.Module):
 @pytest.fixture
 def odd():
     with pytest.warns(qat.QatWarning, match="run in float"):
-        return quantized(Odd(), config("a8w8", "rules=[{match:kept,skip:true}]"), vectors())
+        return quantized(Odd(), config("a8w8", "placement=every_op", "rules=[{match:kept,skip:true}]"), vectors())
 
 
 @pytest.mark.parametrize("name", ["unet", "encoder", "tagger"])
@@ -42,7 +42,7 @@ def test_every_op_is_listed_once_as_quantized_or_float(name):
 def test_grid_and_range_are_those_worked_by_hand():
     layer = nn.Sequential(nn.Linear(2, 2, bias=False))
     layer[0].weight.data = torch.tensor([[-1.0, 2.0], [0.5, 3.0]])
-    report = qat.report(quantized(layer, config("a8w4"), [torch.tensor([[-1.0, 1.55]])]))
+    report = qat.report(quantized(layer, config("a8w4", "weight.mapping=affine"), [torch.tensor([[-1.0, 1.55]])]))
     first, weight = row(report, "0:linear", "input"), row(report, "0:linear", "weight")
     assert (first["grid"], first["bits"], first["zero_point"]) == ("int8 affine", 8, -28)
     assert (first["low"], first["high"], first["scale"]) == pytest.approx((-1, 1.55, 0.01))

@@ -84,7 +84,8 @@ def test_paths_that_cannot_work(report, tmp_path):
 
 
 def test_a_thousand_sites(tmp_path):
-    model = quantized(nn.Sequential(*(Residual(4) for _ in range(250))), config("a16w16"), vectors(1, 16, 4))
+    everywhere = config("a16w16", "placement=every_op")
+    model = quantized(nn.Sequential(*(Residual(4) for _ in range(250))), everywhere, vectors(1, 16, 4))
     report = qat.report(model, vectors(1, 16, 4), sensitivity_passes=4)
     assert len({row["site"] for row in report.sites}) == 1000 and len(str(report).splitlines()) < 60
     assert len(read_csv(report.save(tmp_path / "report.csv"))) == len(report.sites)

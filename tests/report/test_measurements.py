@@ -60,7 +60,7 @@ def test_output_sqnr_is_that_of_eval_mode(name):
 def test_sensitivity_is_that_of_a_model_with_only_that_part_quantized():
     exact, (x,) = mlp(), vectors(1)
     report = qat.report(quantized(exact, config("a8w4"), [x]), [x])
-    alone = quantized(exact, config("a8w4", "include=[fc0,relu0]"), [x])
+    alone = quantized(exact, config("a8w4", "placement=every_op", "include=[fc0,relu0]"), [x])
     layers = {row["layer"]: row["sqnr"] for row in report.layers}
     assert layers.keys() == {"fc0", "fc1", "fc2"} and list(layers.values()) == sorted(layers.values())
     assert layers["fc0"] == pytest.approx(sqnr(exact(x), alone(x)), abs=1e-2)
@@ -68,9 +68,15 @@ def test_sensitivity_is_that_of_a_model_with_only_that_part_quantized():
     assert f"activations alone {sqnr(exact(x), activations(x)):.1f} dB" in report.summary()
 
 
+def test_the_output_s_sqnr_counts_the_corrected_biases():
+    exact, (x,) = mlp(), vectors(1)
+    model = quantized(exact, config("a8w4", "methods.correct_bias=true"), [x])
+    assert qat.report(model, [x]).sqnr == pytest.approx(sqnr(exact(x), model(x)), abs=1e-2)
+
+
 def test_few_passes_still_find_the_worst_layer():
     exact = nn.Sequential(*(Residual(16) for _ in range(12)))
-    model = quantized(exact, config("a16w16", "rules=[{match:'7.fc',weight:{bits:2}}]"), vectors(1))
+    model = quantized(exact, config("a16w16", "placement=every_op", "rules=[{match:'7.fc',weight:{bits:2}}]"), vectors(1))
     calls = []
     model.register_forward_pre_hook(lambda *_: calls.append(1))
     batches = vectors(1)
