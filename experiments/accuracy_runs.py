@@ -70,6 +70,10 @@ NETWORKS = {
 }
 
 
+# Every op is rounded, as on an NPU, and nothing but the method under test makes up for it.
+HARDEST = ("placement=every_op", "weight.mapping=affine", "methods.correct_bias=false")
+
+
 @dataclass(frozen=True)
 class Run:
     """Adam with cosine decay on Fashion-MNIST. With 0 steps, the weights are only calibrated and scored."""
@@ -88,7 +92,7 @@ class Run:
     save_to: str | None = None
 
     def config(self) -> qat.QuantConfig:
-        return qat.get_config(self.precision, overrides=self.overrides)
+        return qat.get_config(self.precision, overrides=[*HARDEST, *self.overrides])
 
     def key(self) -> str:
         """Runs with the same key give the same result, however their configs were spelled."""

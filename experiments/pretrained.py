@@ -146,9 +146,12 @@ def divergence(logits: Tensor, exact: Tensor) -> Tensor:
 
 def make(name: str, tool: str, folder: Path, args: argparse.Namespace) -> None:
     """Write one file and, beside it, its logits on the test set, the labels, and one input to time it on."""
+    path = folder / name / f"{tool}.onnx"
+    if path.with_suffix(".pt").exists():
+        return
     torch.set_num_threads(args.threads)
-    torch.backends.cudnn.allow_tf32 = False
-    task, path = load(name, args), folder / name / f"{tool}.onnx"
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tool == "qat trained"
+    task = load(name, args)
     path.parent.mkdir(parents=True, exist_ok=True)
     makers(name, args)[tool](name, task, path, args)
     runner = load_runner(path)
@@ -199,7 +202,7 @@ def arguments() -> argparse.ArgumentParser:
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of qat's config")
     parser.add_argument("--jobs", type=int, default=1, help="files made at once")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for each job")
-    parser.add_argument("--keep", type=Path, help="a folder for the files")
+    parser.add_argument("--keep", type=Path, help="a folder for the files; those that it holds are not made again")
     return parser
 
 

@@ -38,7 +38,7 @@ class _Logits(nn.Module):
         return (self.net(values) if mask is None else self.net(values, attention_mask=mask)).logits
 
 
-def _photos(folder: Path, mean: tuple[float, ...], deviation: tuple[float, ...]) -> tuple[Tensor, list[Path]]:
+def photos(folder: Path, mean: tuple[float, ...], deviation: tuple[float, ...]) -> tuple[Tensor, list[Path]]:
     steps = [v2.ToImage(), v2.CenterCrop(224), v2.ToDtype(torch.float32, scale=True), v2.Normalize(mean, deviation)]
     files = sorted(folder.iterdir())
     return torch.stack([v2.Compose(steps)(Image.open(file).convert("RGB")) for file in files]), files
@@ -49,7 +49,7 @@ def _crop_and_flip(batch: Inputs) -> Inputs:
 
 
 def _vision(model: nn.Module, args: argparse.Namespace, mean: tuple[float, ...], deviation: tuple[float, ...]) -> Task:
-    (train, _), (test, files) = (_photos(args.photos / part, mean, deviation) for part in ("train", "test"))
+    (train, _), (test, files) = (photos(args.photos / part, mean, deviation) for part in ("train", "test"))
     return Task(model, (train,), (test,), torch.tensor([int(file.stem) for file in files]), _crop_and_flip)
 
 

@@ -1,7 +1,7 @@
 """Bias correction (Nagel et al., 2019): a layer's bias takes up the mean error that rounding its weight leaves.
 
-The corrections are kept beside the ranges, so the user's parameters stay as they were. Training learns its way around
-the rounding errors by itself, and so its first step drops them.
+The corrections are kept beside the ranges, so calibration leaves the user's parameters as they were. The first training
+step moves them into the biases that it trains, and drops the rest.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from qat.graph.recording import untouched
 from qat.graph.runtime import Runtime
 from qat.graph.scopes import Scope
 from qat.graph.sites import Site
-from qat.graph.weights import WeightQuantizer
+from qat.graph.weights import FoldedNorm, TensorRef, WeightQuantizer
 
 _PARTS = 16  # of each batch. The median of their means stands for the mean, which one wild input would carry off
 
@@ -72,9 +72,23 @@ class BiasCorrection(Method):
 
     def after_step(self, runtime: Runtime) -> None:
         if self.may_hold_some and not runtime.trains_in_float:
+            biases = {weight: site.bias for site in runtime.sites.all for _, weight in site.weights}
+            for weight, bias in biases.items():
+                if weight.name in self.places:
+                    _hand_over(self._of(weight.name), weight.norm, bias)
             self.corrections.zero_()
             self.has_trained.fill_(True)
             self.may_hold_some = False
+
+
+def _hand_over(correction: Tensor, norm: FoldedNorm | None, bias: TensorRef | None) -> None:
+    if norm is not None:
+        if norm.mean.module.training:
+            return  # its running mean takes the error up
+        bias = norm.bias
+    tensor = None if bias is None else bias.plain()
+    if tensor is not None and tensor.requires_grad:
+        tensor += correction if norm is None else correction * norm.gain()
 
 
 def _note_loading(method: BiasCorrection, keys: Any) -> None:

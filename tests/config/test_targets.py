@@ -26,7 +26,7 @@ def test_onnx_is_the_default_and_changes_nothing(caplog):
 
 def test_an_override_changes_one_key_of_the_target():
     usual, changed = get_config("a8w8"), get_config("a8w8", overrides=["target.weight_limit=127"])
-    assert (usual.weight.qmax, changed.weight.qmax) == (64, 127)
+    assert (usual.target.weight_limit, changed.target.weight_limit) == (64, 127)
     assert (changed.target.name, changed.target.kernels) == ("onnx", usual.target.kernels)
 
 

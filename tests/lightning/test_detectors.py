@@ -10,6 +10,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
 
 import qat
+from qat.export import load_runner
 from qat.graph import runtime_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*far from its float ones")  # random weights find random boxes
@@ -95,6 +96,6 @@ def test_a_detector_trains_and_an_image_s_result_does_not_depend_on_its_place(ma
 def test_ssdlite_exports_with_its_post_processing(tmp_path):
     module, images = fitted(ssdlite)
     qat.export(module.net, tmp_path / "model.onnx", ([images[0]],), dynamic_axes={})
-    boxes, scores, labels = qat.export.load_runner(tmp_path / "model.onnx")(images[1])
+    boxes, scores, labels = load_runner(tmp_path / "model.onnx")(images[1])
     assert boxes.shape == (10, 4) and labels.shape == (10,)
     torch.testing.assert_close(scores, found(module, images[1:])[0], atol=0.02, rtol=0)
