@@ -144,7 +144,7 @@ def divergence(logits: Tensor, exact: Tensor) -> Tensor:
     return F.kl_div(logits.log_softmax(1), exact.log_softmax(1), reduction="batchmean", log_target=True)
 
 
-def make(name: str, tool: str, folder: Path, args: argparse.Namespace) -> None:
+def make(name: str, tool: str, folder: Path, args: argparse.Namespace, scored: bool = True) -> None:
     """Write one file and, beside it, its logits on the test set, the labels, and one input to time it on."""
     path = folder / name / f"{tool}.onnx"
     if path.with_suffix(".pt").exists():
@@ -153,7 +153,10 @@ def make(name: str, tool: str, folder: Path, args: argparse.Namespace) -> None:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tool == "qat trained"
     task = load(name, args)
     path.parent.mkdir(parents=True, exist_ok=True)
-    makers(name, args)[tool](name, task, path, args)
+    if not path.exists():
+        makers(name, args)[tool](name, task, path, args)
+    if not scored:
+        return
     runner = load_runner(path)
     logits = torch.cat([runner(*batch)[0] for batch in batches(task.test, 8)]) if name in PRETRAINED else None
     torch.save((logits, task.labels, [part.clone() for part in example(task, 1)]), path.with_suffix(".pt"))
@@ -171,11 +174,9 @@ def scores(logits: Tensor | None, exact: Tensor, labels: Tensor | None) -> list[
 
 def main(args: argparse.Namespace, folder: Path) -> None:
     with ProcessPoolExecutor(args.jobs, get_context("spawn"), max_tasks_per_child=1) as pool:
-        floats, jobs = {name: pool.submit(make, name, "float", folder, args) for name in args.models}, []
-        for name, job in floats.items():
+        for job in [pool.submit(make, name, "float", folder, args, False) for name in args.models]:
             job.result()  # the other tools start from the float file
-            jobs += [pool.submit(make, name, tool, folder, args) for tool in list(makers(name, args))[1:]]
-        for job in jobs:
+        for job in [pool.submit(make, name, tool, folder, args) for name in args.models for tool in makers(name, args)]:
             job.result()
     torch.set_num_threads(1)
     print("| model | file | top-1 | same prediction | KL | time over float's |\n|---|---|---|---|---|---|")

@@ -41,7 +41,21 @@ def test_one_wild_input_does_not_carry_it_off():
     assert mean_error(calibrated(exact, wild), exact, x) < 0.4 * mean_error(calibrated(exact, wild, False), exact, x)
 
 
-def test_training_drops_it_so_that_eval_computes_what_training_does():
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_first_step_moves_it_into_the_bias(name):
+    make, shape = LAYERS[name]
+    exact, x = make(), torch.rand(shape)
+    model = calibrated(exact, x).train()
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.eval()
+    model(x)
+    qat.step(model)
+    assert not all(map(torch.equal, model.parameters(), exact.parameters()))
+    assert mean_error(model.eval(), exact, x) < 0.15 * mean_error(calibrated(exact, x, False), exact, x)
+
+
+def test_after_a_step_eval_computes_what_training_does():
     exact, x = nn.Linear(32, 8), torch.rand(512, 32)
     model = calibrated(exact, x).train()
     model(x)
