@@ -81,7 +81,8 @@ def measure(name: str, path: Path, args: argparse.Namespace) -> str:
     runner = load_runner(path)
     found = torch.cat([runner(*batch)[0] for batch in unseen])
     signal, noise = (each.var(-1).sum() for each in (exact, found - exact))
-    same = "" if MODELS[name][0] == "AutoModel" else f"{100 * (exact.argmax(-1) == found.argmax(-1)).float().mean():.1f}"
+    share = (exact.argmax(-1) == found.argmax(-1)).float().mean()
+    same = "" if MODELS[name][0] == "AutoModel" else f"{100 * share:.1f}"
     return f"| `{name}` | {10 * (signal / noise).log10():.1f} dB | {same} | {checked.relative_time:.2f} |"
 
 

@@ -173,11 +173,20 @@ def scores(logits: Tensor | None, exact: Tensor, labels: Tensor | None) -> list[
 
 
 def main(args: argparse.Namespace, folder: Path) -> None:
+    files = [(name, tool) for name in args.models for tool in makers(name, args)]
+    if args.train_only:
+        rounds = [[(name, tool, True) for name, tool in files if tool == "qat trained"]]
+    else:  # the other tools start from the float file
+        rounds = [[(name, "float", False) for name in args.models], [(name, tool, True) for name, tool in files]]
     with ProcessPoolExecutor(args.jobs, get_context("spawn"), max_tasks_per_child=1) as pool:
-        for job in [pool.submit(make, name, "float", folder, args, False) for name in args.models]:
-            job.result()  # the other tools start from the float file
-        for job in [pool.submit(make, name, tool, folder, args) for name in args.models for tool in makers(name, args)]:
-            job.result()
+        for jobs in rounds:
+            for job in [pool.submit(make, name, tool, folder, args, scored) for name, tool, scored in jobs]:
+                job.result()
+    if not args.train_only:
+        print_table(args, folder)
+
+
+def print_table(args: argparse.Namespace, folder: Path) -> None:
     torch.set_num_threads(1)
     print("| model | file | top-1 | same prediction | KL | time over float's |\n|---|---|---|---|---|---|")
     for name in args.models:
@@ -204,6 +213,7 @@ def arguments() -> argparse.ArgumentParser:
     parser.add_argument("--jobs", type=int, default=1, help="files made at once")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for each job")
     parser.add_argument("--keep", type=Path, help="a folder for the files; those that it holds are not made again")
+    parser.add_argument("--train-only", action="store_true", help="make only the files that need a GPU, for --keep")
     return parser
 
 
