@@ -114,7 +114,7 @@ def normalized(images: Tensor) -> Tensor:
     return (images / 255 - 0.286) / 0.353
 
 
-class Batches(Dataset):
+class Launches(Dataset):
     """A run's training batches, made on the device that holds the images."""
 
     def __init__(self, images: Tensor, labels: Tensor, run: Run, count: int) -> None:
@@ -161,7 +161,7 @@ def perform(run: Run, data_root: str) -> dict[str, float]:
     started, config, data = time.perf_counter(), run.config(), fashion_mnist(data_root, run.device)
     torch.manual_seed(run.seed)
     task = Task(run).to(run.device, memory_format=torch.channels_last if run.device == "cuda" else None)
-    batches = Batches(*data["train"], run, run.steps or config.schedule.calibration_batches)
+    batches = Launches(*data["train"], run, run.steps or config.schedule.calibration_batches)
     if run.steps:
         trainer = lightning.Trainer(
             accelerator=run.device,

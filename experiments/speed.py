@@ -43,14 +43,14 @@ class Contender:
         before = _allocated(workload)
         model, sample = workload.model(), x[:4].clone()
         self.model, self.sites = Quantized(model, 0) if tool is None else tool(model, sample)
-        self.is_ours = (runtime := qat.graph.runtime_of(self.model)) is not None
+        self.is_ours = (simulation := qat.simulation.core.simulation_of(self.model)) is not None
         self.workload, self.optimizer = workload, torch.optim.SGD(self.model.parameters(), 1e-4, momentum=0.9)
         self.first_norm = self.norm()
         del model
         for _ in range(2):  # compiles kernels
             self.step(sample if x.ndim == 4 else sample[:, :64])
-        if runtime is not None:  # the report's history notes each of the first 64 steps, and ever fewer after that
-            runtime.state.methods["history"].steps = LATER_STEP
+        if simulation is not None:  # the report's history notes each of the first 64 steps, and ever fewer after that
+            simulation.state.methods["history"].steps = LATER_STEP
         gc.collect()
         self.resident = _allocated(workload) - before
 

@@ -13,7 +13,7 @@ import qat
 from qat.backends import fused, quantize_dequantize
 from qat.backends.operands import RELU, Ranges
 from qat.config import Spec
-from qat.graph import runtime_of
+from qat.simulation.core import simulation_of
 
 WIDTH = 4096
 Case = tuple[str, float, Callable[[], Any], Callable[[], Any]]  # name, copies that it is due, what to time, set-up
@@ -105,7 +105,7 @@ def histogram_commit() -> Callable[[], float]:
     workload = WORKLOADS["ResNet-50"]
     x, config = workload.batch()[:8].clone(), qat.get_config("a8w8", overrides=["activation.observer=histogram"])
     model = qat.calibrate(qat.prepare(workload.model(), config, (x,)), [x])
-    (table,) = (table for table in runtime_of(model).tables if not table.holds_weights)
+    (table,) = (table for table in simulation_of(model).quantizers.tables if not table.holds_weights)
 
     def observe() -> None:
         with torch.no_grad():

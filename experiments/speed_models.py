@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import qat
-from qat.graph import runtime_of
+from qat.simulation.core import simulation_of
 
 
 class Workload(NamedTuple):
@@ -131,14 +131,14 @@ def ours(model: nn.Module, x: Tensor, learned: bool = False) -> Quantized:
     else:
         config = qat.get_config("a8w8", overrides=[*overrides, f"activation.learned={learned}"])
     qat.calibrate(qat.prepare(model, config, (x,)), [x])
-    return Quantized(model, len(runtime_of(model).quantizers))
+    return Quantized(model, len(simulation_of(model).quantizers))
 
 
 def ours_at_layers(model: nn.Module, x: Tensor) -> Quantized:
     """ModelOpt's placement: only the inputs and weights of layers. They are still observed."""
     inputs = {"op": ["conv", "linear"], "input_activation": {"bits": 8}}
     qat.calibrate(qat.prepare(model, qat.get_config({"weight": {"bits": 8}, "rules": [inputs]}), (x,)), [x])
-    return Quantized(model, len(runtime_of(model).quantizers))
+    return Quantized(model, len(simulation_of(model).quantizers))
 
 
 def torchao(model: nn.Module, x: Tensor) -> Quantized:

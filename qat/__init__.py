@@ -11,7 +11,7 @@ from qat.emulate import emulate_int
 from qat.errors import ConfigError, QatError, QatWarning
 from qat.export import export
 from qat.fake_quantize import FakeQuantize
-from qat.graph.registration import register_op
+from qat.intercept.registration import register_op
 from qat.report import report
 
 if TYPE_CHECKING:

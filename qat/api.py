@@ -12,17 +12,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from qat.checkpoint import state
 from qat.config import get_config
 from qat.errors import QatError
 from qat.fake_quantize import FakeQuantize
-from qat.graph import injection
-from qat.graph.injection import Run
-from qat.graph.inputs import call_with, prepared_runtime, runs_on
-from qat.graph.method import FIRST_BATCHES, before_ranges
-from qat.graph.recording import untouched
-from qat.graph.runtime import Runtime, runtime_of, unwrapped
+from qat.intercept.recording import untouched
 from qat.methods.mixed_precision import spend_budget
+from qat.methods.selection import chosen_methods
 from qat.report.guard import Guard
+from qat.simulation import injection
+from qat.simulation.attachment import detach
+from qat.simulation.core import FIRST_BATCHES, Simulation, simulation_of, unwrapped
+from qat.simulation.injection import Run
+from qat.simulation.inputs import call_with, require_simulation, runs_on
 from qat.torch_private import BatchNorm
 
 logger = logging.getLogger("qat")
@@ -40,11 +42,12 @@ def prepare(model: Model, config: Any, example_inputs: Any, *, forward: Callable
     """
     root, config = unwrapped(model), get_config(config)
     run = partial(forward or partial(call_with, root), example_inputs)
-    runtime = injection.inject(root, config, run)
+    simulation = injection.inject(root, config, run, chosen_methods)
+    state.add_hooks(simulation)
     try:
-        before_ranges(runtime, run)
+        simulation.before_ranges(run)
     except BaseException:
-        runtime.detach()
+        detach(simulation)
         raise
     return model
 
@@ -58,33 +61,33 @@ def calibrate(model: Model, batches: Iterable[Any], *, forward: Callable[[Any], 
     """
     root = unwrapped(model)
     own = [module for module in root.modules() if isinstance(module, FakeQuantize)]
-    runtime = runtime_of(root) if own else prepared_runtime(root)
+    simulation = simulation_of(root) if own else require_simulation(root)
     runs = runs_on(root, batches, forward, "qat.calibrate")
     kept: list[Run] = []
-    if runtime is not None:
-        runs = _keeping(runs, kept, math.inf if runtime.config.methods.keeps_batches else FIRST_BATCHES)
+    if simulation is not None:
+        runs = _keeping(runs, kept, math.inf if simulation.config.methods.keeps_batches else FIRST_BATCHES)
     with ExitStack() as stack:
         for quantizer in own:
             stack.enter_context(quantizer.calibrating())
         runs = _keeping_buffers(own, runs) if own else runs
-        if runtime is None or not runtime.config.enabled:
+        if simulation is None or not simulation.config.enabled:
             for run in runs if own else ():
                 with untouched(root, training=False):
                     run()
         else:
-            _note_untrained_norms(runtime)
-            injection.calibrate(runtime, runs if runtime.calibrated else _starting(runtime, runs))
-            guard = Guard(runtime, kept[0] if kept else None)
-            if runtime.config.methods.average_bits is not None:
-                spend_budget(runtime, kept)
-            for method in runtime.methods:
-                method.after_calibration(runtime, kept)
+            _note_untrained_norms(simulation)
+            injection.calibrate(simulation, runs if simulation.quantizers.calibrated else _starting(simulation, runs))
+            guard = Guard(simulation, kept[0] if kept else None)
+            if simulation.config.methods.average_bits is not None:
+                spend_budget(simulation, kept)
+            for method in simulation.methods:
+                method.after_calibration(simulation, kept)
             guard.check()
     return model
 
 
-def _note_untrained_norms(runtime: Runtime) -> None:
-    variances = [weight.norm.variance for weight in runtime.folded if weight.norm]
+def _note_untrained_norms(simulation: Simulation) -> None:
+    variances = [weight.norm.variance for weight in simulation.quantizers.folded if weight.norm]
     variances = [each for each in variances if isinstance(each.module, BatchNorm) and each.module.training]
     if variances and all(bool((variance.whole() == 1).all()) for variance in variances):
         logger.warning(
@@ -100,11 +103,11 @@ def _keeping(runs: Iterator[Run], kept: list[Run], count: float) -> Iterator[Run
         yield run
 
 
-def _starting(runtime: Runtime, runs: Iterator[Run]) -> Iterator[Run]:
+def _starting(simulation: Simulation, runs: Iterator[Run]) -> Iterator[Run]:
     """The weights may have been trained or loaded since `prepare`, so the methods start again at the first batch."""
     for number, run in enumerate(runs):
         if number == 0:
-            before_ranges(runtime, run)
+            simulation.before_ranges(run)
         yield run
 
 
@@ -130,17 +133,17 @@ def step(model: nn.Module, *, grad_scale: Tensor | float | None = None) -> None:
     Args:
         grad_scale: What the loss was multiplied by, as under a `GradScaler`. Only learned ranges use it.
     """
-    runtime = runtime_of(model)
-    own = runtime.fake_quantizers if runtime else [m for m in model.modules() if isinstance(m, FakeQuantize)]
-    if runtime is not None and runtime.enabled and runtime.config.methods.average_bits is not None:
+    simulation = simulation_of(model)
+    own = simulation.fake_quantizers if simulation else [m for m in model.modules() if isinstance(m, FakeQuantize)]
+    if simulation is not None and simulation.enabled and simulation.config.methods.average_bits is not None:
         raise QatError("methods.average_bits chooses the widths in qat.calibrate. Call that before training.")
-    if runtime is not None or not own:
-        prepared_runtime(model).step(grad_scale)
+    if simulation is not None or not own:
+        require_simulation(model).step(grad_scale)
     for quantizer in own:
         quantizer.commit()
 
 
 def remove(model: Model) -> Model:
     """Take the quantizers out, and return the plain float model."""
-    prepared_runtime(model).detach()
+    detach(require_simulation(model))
     return model

@@ -14,10 +14,10 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from qat.app import arguments
 from qat.config import get_config
 from qat.config.files import CONF
 from qat.errors import QatError
-from qat.tasks import arguments
 from qat.tasks.checks import read_settings
 from qat.tasks.sweep import SweepListener
 
@@ -49,7 +49,7 @@ def _job(cfg: DictConfig) -> float | None:
         except QatError as error:
             _exit_with(error)
 
-    from qat.tasks.sweep_summary import ERROR
+    from qat.app.sweep_summary import ERROR
 
     (folder / ERROR).unlink(missing_ok=True)
     try:
@@ -74,14 +74,14 @@ def _run(cfg: DictConfig, folder: Path, sweep: Path | None) -> float | None:
     precision = get_config(settings["precision"], target=settings.get("target") if deliberate else None)
 
     # Only now, so that --help and typos do not wait for Lightning to load.
-    from qat.tasks.job import Job
-    from qat.tasks.run import run
+    from qat.app.job import Job
+    from qat.app.run import run
 
     return run(Job(settings, precision, folder, overrides, sweep))
 
 
 def _summarize(folder: Path) -> int:
-    from qat.tasks.sweep_summary import summarize
+    from qat.app.sweep_summary import summarize
 
     text, failed = summarize(folder)
     print(text)

@@ -1,4 +1,4 @@
-"""Every private PyTorch name that the package relies on. tests/graph/test_torch_private.py fails when one moves."""
+"""Every private PyTorch name that the package relies on. tests/test_torch_private.py fails when one moves."""
 
 from __future__ import annotations
 

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from qat.checkpoint import state
 from qat.checkpoint.files import Source, read
 from qat.checkpoint.models import float_part, load_whole, plan_prefixes, renamed
 from qat.config import QuantConfig
 from qat.errors import QatError
-from qat.graph import state
-from qat.graph.runtime import unwrapped
+from qat.simulation.core import unwrapped
 
 __all__ = ["QuantizedCheckpointMixin", "load"]
 

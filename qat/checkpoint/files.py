@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from qat.checkpoint import state
 from qat.errors import QatError
-from qat.graph import state
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qat.checkpoint import state
 from qat.errors import QatError
-from qat.graph import state
-from qat.graph.runtime import Runtime, runtime_of, unwrapped
-from qat.graph.scopes import module_path
+from qat.intercept.scopes import module_path
+from qat.simulation.attachment import detach
+from qat.simulation.core import Simulation, simulation_of, unwrapped
 
 StateDict = Mapping[str, Any]
 
@@ -63,28 +64,28 @@ def describe_mismatch(model: nn.Module, stored: StateDict) -> str:
     return "; ".join(group[0] + (f" (and {len(group) - 1} more)" if group[1:] else "") for group in groups if group)
 
 
-def build_runtimes(model: nn.Module, stored: StateDict) -> list[Runtime]:
+def build_simulations(model: nn.Module, stored: StateDict) -> list[Simulation]:
     """Built and checked, but not attached."""
     prefixes = plan_prefixes(stored)
     if not prefixes and any(map(state.is_ours, stored)):
         raise QatError(f"The checkpoint has ranges but no plan: its key {state.PLAN_KEY} has been dropped.")
     modules = {module_path(name): unwrapped(module) for name, module in model.named_modules()}
-    runtimes = []
+    simulations = []
     for prefix in prefixes:
         path = module_path(prefix.removesuffix("."))
         if path not in modules:
             raise QatError(f"The checkpoint is from another model: this one has no submodule {path!r}.")
-        runtimes.append(state.build(modules[path], stored, prefix))
-    return runtimes
+        simulations.append(state.build(modules[path], stored, prefix))
+    return simulations
 
 
-def replace_runtimes(model: nn.Module, runtimes: list[Runtime]) -> None:
+def replace_simulations(model: nn.Module, simulations: list[Simulation]) -> None:
     for module in model.modules():
-        if (old := runtime_of(module)) is not None:
-            old.detach()
-    for runtime in runtimes:
-        state.install(runtime)
-        runtime.follow()
+        if (old := simulation_of(module)) is not None:
+            detach(old)
+    for simulation in simulations:
+        state.install(simulation)
+        simulation.follow()
 
 
 def load_whole(model: nn.Module, stored: StateDict, load_weights: Callable[[StateDict], Any]) -> Any:
@@ -92,7 +93,7 @@ def load_whole(model: nn.Module, stored: StateDict, load_weights: Callable[[Stat
     weights = float_part(stored)
     mismatch = describe_mismatch(model, weights)
     if not mismatch:
-        runtimes = build_runtimes(model, stored)
+        simulations = build_simulations(model, stored)
         result = load_weights(weights)
     else:
         # Loading may still succeed (strict=False, hooks that rename keys, lazy layers), but it can fail half-way.
@@ -100,7 +101,7 @@ def load_whole(model: nn.Module, stored: StateDict, load_weights: Callable[[Stat
         backup = [(value, value.to("cpu", copy=True)) for value in own if not nn.parameter.is_lazy(value)]
         try:
             result = load_weights(weights)
-            runtimes = build_runtimes(model, stored)
+            simulations = build_simulations(model, stored)
         except RuntimeError as error:
             for value, before in backup:
                 value.copy_(before)
@@ -109,5 +110,5 @@ def load_whole(model: nn.Module, stored: StateDict, load_weights: Callable[[Stat
             raise QatError(
                 f"The checkpoint is from another model than this {type(model).__name__}: {mismatch}."
             ) from error
-    replace_runtimes(model, runtimes)
+    replace_simulations(model, simulations)
     return result

@@ -8,7 +8,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from qat.config import specs, values
-from qat.config.schema import OP_KINDS, Bias, OpSpecs, Spec
+from qat.config.op_kinds import OP_KINDS
+from qat.config.schema import Bias, OpSpecs, Spec
 from qat.errors import ConfigError
 
 PART_KEYS = ("activation", *specs.PARTS, "per_channel", "bias")

@@ -14,16 +14,7 @@ Bias = Literal["float", "int32"]
 Attention = Literal["around", "inside"]
 Placement = Literal["runtime", "every_op"]
 
-# The names that a config may use. Registering an op or an observer adds to these.
-OP_KINDS: set[str] = {
-    *("conv", "conv_transpose", "linear", "embedding", "rnn", "matmul", "attention"),
-    *("add", "sub", "mul", "div", "pow", "cat"),
-    *("avg_pool", "max_pool", "mean", "sum", "interpolate"),
-    *("relu", "relu6", "hardtanh", "clamp", "leaky_relu", "prelu", "elu", "gelu", "silu", "mish", "softplus"),
-    *("hardswish", "hardsigmoid", "sigmoid", "tanh", "glu", "softmax", "log_softmax"),
-    *("exp", "log", "sqrt", "rsqrt", "abs", "neg", "sin", "cos", "erf"),
-    *("batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm", "normalize"),
-}
+# The names that a config may use. Registering an observer adds to them.
 OBSERVERS: set[str] = {"minmax", "moving_average", "histogram", "histogram_average", "percentile", "mse"}
 
 

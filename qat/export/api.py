@@ -26,10 +26,10 @@ from qat.export.job import Job, Runner, Written
 from qat.export.signature import FlatModel
 from qat.export.tracing import DynamicAxes, quiet
 from qat.export.verification import Verification
-from qat.graph import scopes
-from qat.graph.inputs import prepared_runtime
-from qat.graph.recording import untouched
-from qat.graph.runtime import Runtime, unwrapped
+from qat.intercept import scopes
+from qat.intercept.recording import untouched
+from qat.simulation.core import Simulation, unwrapped
+from qat.simulation.inputs import require_simulation
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ def export(
     path = Path(path).expanduser()
     chosen = formats.by_suffix(path) if format is None else formats.by_name(format)
     model = unwrapped(model)
-    runtime = _runtime_over(model)
-    check_format(runtime.config, chosen.name)
+    simulation = _simulation_over(model)
+    check_format(simulation.config, chosen.name)
     writer = chosen.open()
     if verify is not False and not hasattr(writer, "load"):
         raise QatError(
@@ -83,9 +83,9 @@ def export(
         )
     if isinstance(verify, Tensor | Mapping):
         raise QatError("verify takes True or an iterable of batches, not one batch. Pass [batch].")
-    if accelerator is not None and (chosen.name, runtime.config.target.delegate) != ("pte", "arm"):
+    if accelerator is not None and (chosen.name, simulation.config.target.delegate) != ("pte", "arm"):
         raise QatError("accelerator applies only to a .pte file of the target 'arm'.")
-    if runtime.config.enabled and not runtime.enabled:
+    if simulation.config.enabled and not simulation.enabled:
         raise QatError("The model is still in its float warm-up. Export it after quantized training has started.")
     if not chosen.traced:
         with _writing(path):
@@ -99,11 +99,11 @@ def export(
         raise QatError("A .pte file has the shapes of its example inputs, so it takes no dynamic_axes.")
 
     with torch.inference_mode(False), torch.random.fork_rng([]), quiet():
-        model = _as_deployed(model, runtime)
-        runtime, flat = _runtime_over(model), FlatModel(model, example_inputs)
+        model = _as_deployed(model, simulation)
+        simulation, flat = _simulation_over(model), FlatModel(model, example_inputs)
         batches = [flat.example] if verify is True else map(flat.flatten, verify or ())
         axes = _dynamic_axes(flat, dynamic_axes, chosen.dynamic_batch)
-        job = Job(runtime, flat, path, axes, accelerator)
+        job = Job(simulation, flat, path, axes, accelerator)
         with _writing(path):
             written = writer.write(job)
         if written.undelegated:
@@ -113,8 +113,8 @@ def export(
         if verify is not False:
             runner = written.runner() if written.runner else writer.load(path)
             layers = partial(writer.layer_values, path) if hasattr(writer, "layer_values") else None
-            result = verification.verify(runtime, flat, runner, batches, layers)
-            if chosen.timed and runtime.config.enabled and written.runner is None:
+            result = verification.verify(simulation, flat, runner, batches, layers)
+            if chosen.timed and simulation.config.enabled and written.runner is None:
                 result = _timed(result, writer, job, written, runner)
     size = sum(file.stat().st_size for file in (path, *written.companions))
     return Exported(path, chosen.name, size, written.companions, written.undelegated, result)
@@ -128,7 +128,7 @@ def _timed(result: Verification, writer: ModuleType, job: Job, written: Written,
         calls = [partial(each, *job.flat.example) for each in (runner, writer.load(in_float.path))]
         seconds, float_seconds = speed.median_seconds(calls)
     if speed.is_slower(seconds, float_seconds):
-        ratio, reason = seconds / float_seconds, speed.why_slower(job.runtime, float_layers)
+        ratio, reason = seconds / float_seconds, speed.why_slower(job.simulation, float_layers)
         message = f"{job.path.name} takes {ratio:.2f} times as long as the float model in {runner.name}. {reason}"
         warnings.warn(message, QatWarning, stacklevel=3)
     return replace(result, relative_time=seconds / float_seconds, float_layers=float_layers)
@@ -161,23 +161,23 @@ def _writing(path: Path) -> Iterator[None]:
         raise QatError(f"Cannot write {path}: {error}.") from error
 
 
-def _runtime_over(model: nn.Module) -> Runtime:
+def _simulation_over(model: nn.Module) -> Simulation:
     """The runtime of a prepared model, also for a part of it or a wrapper around it."""
     found = (scopes.scope_of(module) for module in model.modules())
-    owners = {scope.owner for scope in found if scope is not None and isinstance(scope.owner, Runtime)}
+    owners = {scope.owner for scope in found if scope is not None and isinstance(scope.owner, Simulation)}
     if len(owners) > 1:
         raise QatError("This model holds parts that were prepared separately. Export each part by itself.")
-    return owners.pop() if owners else prepared_runtime(model)
+    return owners.pop() if owners else require_simulation(model)
 
 
-def _as_deployed(model: nn.Module, runtime: Runtime) -> nn.Module:
+def _as_deployed(model: nn.Module, simulation: Simulation) -> nn.Module:
     """The model in float32 on the CPU: itself if it already is, and otherwise a copy."""
     tensors = list(chain(model.parameters(), model.buffers()))
     if any(map(torch_private.is_sharded, tensors)):
         raise QatError("The model is sharded. Save a checkpoint, qat.load it into a plain model, and export that.")
     if all(t.device.type == "cpu" and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors):
         return model
-    whole, part = copy.deepcopy((runtime.model, model))
+    whole, part = copy.deepcopy((simulation.model, model))
     whole.cpu().float()
     return part.cpu().float()
 

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from qat.backends import quantize
 from qat.errors import QatError
-from qat.graph import ops
-from qat.graph.executor import Evaluation
-from qat.graph.ranges import Quantizer
-from qat.graph.runtime import Runtime
-from qat.graph.scopes import Scope
-from qat.graph.sites import Site
-from qat.graph.weights import WeightQuantizer, bias_codes
+from qat.intercept import ops
+from qat.intercept.scopes import Scope
+from qat.quantizers.ranges import Quantizer
+from qat.quantizers.weights import WeightQuantizer, bias_codes
+from qat.simulation.core import Simulation
+from qat.simulation.executor import Evaluation
+from qat.simulation.sites import Site
 
 INT32 = (-(2**31), 2**31 - 1)
 
@@ -111,11 +111,13 @@ def parted_from_norm(layer: Site) -> QatError:
     return QatError(f"{layer.name} and its BatchNorm deploy as one layer. Export a module that runs both.")
 
 
-def is_fused_clip(runtime: Runtime, site: Site, operands: list[Tensor]) -> bool:
+def is_fused_clip(simulation: Simulation, site: Site, operands: list[Tensor]) -> bool:
     """Whether this op clamps the unquantized result of the op before it."""
     if site.plan.kind not in ("relu", "relu6", "hardtanh", "clamp") or site.output is None or len(operands) != 1:
         return False
-    follows = (runtime.sites.all[other.fused_with] for other in runtime.plan.sites if other.fused_with is not None)
+    follows = (
+        simulation.sites.all[other.fused_with] for other in simulation.plan.sites if other.fused_with is not None
+    )
     return site.output.table is not None and any(follower is site for follower in follows)
 
 
@@ -168,8 +170,8 @@ def _codes(value: Tensor, scale: Tensor, offset: Tensor, quantizer: WeightQuanti
 class Capture(Evaluation):
     """Eval mode, taking notes."""
 
-    def __init__(self, runtime: Runtime, captured: Captured, scope: Scope) -> None:
-        super().__init__(runtime, scope)
+    def __init__(self, simulation: Simulation, captured: Captured, scope: Scope) -> None:
+        super().__init__(simulation, scope)
         self.captured = captured
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -206,7 +208,7 @@ class Capture(Evaluation):
             if site.folded_into not in self.captured.awaiting_norm:
                 raise parted_from_norm(site.folded_into)
             self.captured.awaiting_norm.remove(site.folded_into)
-        elif is_fused_clip(self.runtime, site, op.operands(args, kwargs)):
+        elif is_fused_clip(self.simulation, site, op.operands(args, kwargs)):
             # Integer kernels absorb a clip only if their grid ends where it does. Note the grids that go on beyond.
             assert site.output is not None
             self.require(site.output)

@@ -23,14 +23,14 @@ from qat import torch_private
 from qat.backends import quantize
 from qat.config import QuantConfig, Spec
 from qat.errors import ConfigError, QatError, QatWarning
-from qat.graph.executor import Evaluation
-from qat.graph.injection import executing
-from qat.graph.ranges import Quantizer
-from qat.graph.recording import untouched
-from qat.graph.runtime import Runtime, unwrapped
-from qat.graph.scopes import scope_of
-from qat.graph.sites import Site
-from qat.graph.weights import WeightQuantizer
+from qat.intercept.recording import untouched
+from qat.intercept.scopes import scope_of
+from qat.quantizers.ranges import Quantizer
+from qat.quantizers.weights import WeightQuantizer
+from qat.simulation.core import Simulation, unwrapped
+from qat.simulation.executor import Evaluation
+from qat.simulation.injection import executing
+from qat.simulation.sites import Site
 
 MANIFEST = "qat.json"  # the precision, and the files that the export wrote
 _MAX_BITS = 8
@@ -67,14 +67,14 @@ def check(config: QuantConfig) -> None:
 def write(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """`model` is prepared, or part of a prepared model, and is or holds one transformers model."""
     scope = next(filter(None, map(scope_of, unwrapped(model).modules())), None)
-    if scope is None or not isinstance(scope.owner, Runtime):
+    if scope is None or not isinstance(scope.owner, Simulation):
         raise QatError(f"This {type(model).__name__} is not prepared. Call qat.prepare or qat.load on it first.")
-    runtime, target = scope.owner, Path(path).expanduser().resolve()
-    check(runtime.config)
+    simulation, target = scope.owner, Path(path).expanduser().resolve()
+    check(simulation.config)
     _check_replaceable(target)
     network = _find_network(model)
 
-    evaluation = Evaluation(runtime, scope)
+    evaluation = Evaluation(simulation, scope)
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
@@ -90,7 +90,7 @@ def write(model: nn.Module, path: str | os.PathLike[str]) -> None:
         for shard in new.glob("*.safetensors"):  # safetensors leaves them readable by their owner alone
             shutil.copymode(new / "config.json", shard)
         _copy_tokenizer(network.name_or_path, new)
-        manifest = {"precision": runtime.config.to_dict(), "files": [*_files(new), MANIFEST]}
+        manifest = {"precision": simulation.config.to_dict(), "files": [*_files(new), MANIFEST]}
         (new / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
         _check_replaceable(target)
         try:
@@ -106,7 +106,7 @@ def write(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 def _save(evaluation: Evaluation, network: Any, folder: Path, packing: bool) -> list[str]:
     """Write the weights and configs. Returns what the user should know about them."""
-    with untouched(network, training=False), executing(evaluation.runtime, lambda _: None):
+    with untouched(network, training=False), executing(evaluation.simulation, lambda _: None):
         # A model without weights, built as `from_pretrained` will build it. It says which tensors the folder needs.
         with torch.device("meta"):
             blank = type(network)(copy.deepcopy(network.config)).to(network.dtype)
@@ -202,7 +202,7 @@ def _quantize_state(
 ) -> tuple[dict[str, dict[str, Any]], list[str]]:
     """Put the deployed weights into `state`. Returns the scheme of each packed layer, by its path, and warnings."""
     schemes, unpacked, shifted = {}, [], []
-    for name, site in _sites_by_weight(evaluation.runtime, network, state).items():
+    for name, site in _sites_by_weight(evaluation.simulation, network, state).items():
         path, _, attribute = name.rpartition(".")
         module, quantizer, bias = network.get_submodule(path), site.weights[0][1], state.get(f"{path}.bias")
         weight = state.pop(name)
@@ -250,12 +250,12 @@ def _warn(message: str) -> None:
     warnings.warn(message, QatWarning, stacklevel=4)
 
 
-def _sites_by_weight(runtime: Runtime, network: nn.Module, state: dict[str, Tensor]) -> dict[str, Site]:
+def _sites_by_weight(simulation: Simulation, network: nn.Module, state: dict[str, Tensor]) -> dict[str, Site]:
     """The network's sites that quantize anything, by the name of their weight in `state`."""
     paths = {scope.path: path for path, module in network.named_modules() if (scope := scope_of(module))}
     found: dict[str, Site] = {}
-    for site in runtime.sites.all if runtime.enabled else ():
-        node = runtime.flow.nodes[site.plan.node]
+    for site in simulation.sites.all if simulation.enabled else ():
+        node = simulation.flow.nodes[site.plan.node]
         if node.path not in paths or not node.in_eval or not (site.inputs or site.weights or site.output):
             continue
         if site.output or len(site.weights) != 1:

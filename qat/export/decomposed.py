@@ -89,8 +89,8 @@ class _Decomposed(Emitter):
 
 
 def program_of(job: Job) -> ExportedProgram:
-    delegate, flat = job.runtime.config.target.delegate, job.flat
-    traced = trace(job.runtime, flat, _Decomposed(delegate), job.dynamic_axes, job.in_float).module()
+    delegate, flat = job.simulation.config.target.delegate, job.flat
+    traced = trace(job.simulation, flat, _Decomposed(delegate), job.dynamic_axes, job.in_float).module()
     graph = traced.graph
     rewrites.drop_checks(graph)
     if delegate == "arm":

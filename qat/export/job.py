@@ -12,14 +12,14 @@ from torch import Tensor
 from qat.errors import QatError
 from qat.export.signature import FlatModel
 from qat.export.tracing import DynamicAxes
-from qat.graph.runtime import Runtime
+from qat.simulation.core import Simulation
 
 Shape = Sequence[int | None]  # None where any size will do
 
 
 @dataclass(frozen=True)
 class Job:
-    runtime: Runtime
+    simulation: Simulation
     flat: FlatModel
     path: Path
     dynamic_axes: DynamicAxes

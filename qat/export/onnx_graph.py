@@ -74,7 +74,7 @@ class MarkedModel:
 
 def marked_model(job: Job, *, fusing: bool) -> MarkedModel:
     markers, flat = _Markers(fusing), job.flat
-    program = trace(job.runtime, flat, markers, job.dynamic_axes, job.in_float)
+    program = trace(job.simulation, flat, markers, job.dynamic_axes, job.in_float)
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
         node.target = torch.ops.aten.reshape.default  # the exporter's attention has other strides than PyTorch's
     program.graph_module.recompile()

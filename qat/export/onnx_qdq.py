@@ -129,7 +129,7 @@ def write(job: Job) -> Written:
         if grid.qmax - grid.qmin <= 255:
             activations.carry_over_views(value, grid)
     for stored, nodes in marked.stored().items():
-        write_stored(graph, stored, nodes, job.runtime.config.target.weight_limit)
+        write_stored(graph, stored, nodes, job.simulation.config.target.weight_limit)
     _hide_patterns(graph)
     tidy(marked.model)
     return Written(companions=save(marked.model, job.path))

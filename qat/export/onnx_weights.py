@@ -107,6 +107,7 @@ class _Codes:
         codes.dtype = codes.dtype or (Type.INT8 if self.dtype in _NIBBLES else self.dtype)
         inputs = [codes, self._constant("scale", self.stored.scale)]
         if not self.stored.is_int32:
+            assert codes.dtype is not None
             inputs.append(self._constant("zero_point", self.stored.zero_point + self.lift, codes.dtype))
         return self._node(before, "DequantizeLinear", inputs, axis=axis, block_size=self.stored.group)
 

@@ -89,7 +89,7 @@ def _work(graph: fx.Graph) -> Counter[str]:
 def write(job: Job) -> Written:
     import executorch.kernels.quantized  # noqa: F401  (the Q and DQ ops that stay outside a delegate)
 
-    for_arm = job.runtime.config.target.delegate == "arm"
+    for_arm = job.simulation.config.target.delegate == "arm"
     what = (job.accelerator or DEFAULT_ACCELERATOR) if for_arm else "XNNPACK"
     program = decomposed.program_of(job)
     float_layers = rewrites.float_layers(program)

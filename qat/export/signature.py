@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.errors import QatError
-from qat.graph.inputs import call_with
+from qat.simulation.inputs import call_with
 
 
 def _children(value: Any) -> list[tuple[Any, Any]]:

@@ -30,16 +30,16 @@ from qat.export.capture import (
 )
 from qat.export.detection import traceable_nms
 from qat.export.signature import FlatModel
-from qat.graph import ops
-from qat.graph.executor import Evaluation
-from qat.graph.injection import executing
-from qat.graph.ranges import Quantizer
-from qat.graph.recording import untouched
-from qat.graph.runtime import Runtime
-from qat.graph.scopes import Scope
-from qat.graph.sites import Site
-from qat.graph.weights import WeightQuantizer
+from qat.intercept import ops
+from qat.intercept.recording import untouched
+from qat.intercept.scopes import Scope
 from qat.observers.mapping import spec_qparams
+from qat.quantizers.ranges import Quantizer
+from qat.quantizers.weights import WeightQuantizer
+from qat.simulation.core import Simulation
+from qat.simulation.executor import Evaluation
+from qat.simulation.injection import executing
+from qat.simulation.sites import Site
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -89,8 +89,8 @@ def _rounded(x: Tensor, scale: Tensor | float, zero_point: Tensor | int, quantiz
 
 
 class _Tracing(Evaluation):
-    def __init__(self, runtime: Runtime, captured: Captured, emitter: Emitter, scope: Scope) -> None:
-        super().__init__(runtime, scope)
+    def __init__(self, simulation: Simulation, captured: Captured, emitter: Emitter, scope: Scope) -> None:
+        super().__init__(simulation, scope)
         self.emitter = emitter
         self.grids = captured.grids
         self.captured = captured
@@ -141,13 +141,13 @@ class _Tracing(Evaluation):
                 args = [*args[:position], bias, *args[position + 1 :]]
             else:
                 kwargs = {**kwargs, op.names[position]: bias}
-        elif is_fused_clip(self.runtime, site, operands):
+        elif is_fused_clip(self.simulation, site, operands):
             grid = self._next(self.captured.clips, site)
             if grid is not None and not grid.shift and self.emitter.needs_grid_before_clip(grid):
                 # Rounding is monotone, so doing it on both sides of a clip changes no value.
                 args, kwargs = op.with_operands(args, kwargs, [self.emitter.activation(operands[0], grid, None)])
         result = function(*args, **kwargs)
-        kept = None if site.plan.keeps is None else self.grids.get(self.runtime.quantizers[site.plan.keeps])
+        kept = None if site.plan.keeps is None else self.grids.get(self.simulation.quantizers[site.plan.keeps])
         if kept is None or kept.shift:
             return result
         if isinstance(result, Tensor):
@@ -181,21 +181,23 @@ def dynamic_shapes(flat: FlatModel, axes: DynamicAxes) -> Any:
 
 
 @contextmanager
-def _scratch_sites(runtime: Runtime) -> Iterator[None]:
+def _scratch_sites(simulation: Simulation) -> Iterator[None]:
     """Some libraries take another path while they are traced. The model is not to remember those unplanned ops."""
-    own, runtime.sites = runtime.sites, copy.copy(runtime.sites)
-    vars(runtime.sites).update({name: v.copy() for name, v in vars(own).items() if isinstance(v, dict | set)})
+    own, simulation.sites = simulation.sites, copy.copy(simulation.sites)
+    vars(simulation.sites).update({name: v.copy() for name, v in vars(own).items() if isinstance(v, dict | set)})
     try:
         yield
     finally:
-        runtime.sites = own
+        simulation.sites = own
 
 
-def trace(runtime: Runtime, flat: FlatModel, emitter: Emitter, axes: DynamicAxes, in_float: bool) -> ExportedProgram:
-    activations = [q for q in runtime.quantizers if q.plan.weight is None and q.table is not None and q.ready]
+def trace(
+    simulation: Simulation, flat: FlatModel, emitter: Emitter, axes: DynamicAxes, in_float: bool
+) -> ExportedProgram:
+    activations = [q for q in simulation.quantizers if q.plan.weight is None and q.table is not None and q.ready]
     captured = Captured({quantizer: grid_of(quantizer) for quantizer in activations})
-    with untouched(flat, training=False), _scratch_sites(runtime):
-        with executing(runtime, _unquantized if in_float else partial(Capture, runtime, captured)):
+    with untouched(flat, training=False), _scratch_sites(simulation):
+        with executing(simulation, _unquantized if in_float else partial(Capture, simulation, captured)):
             try:
                 flat.output_names = [name for name, _ in flat.named_outputs([x.clone() for x in flat.example])]
             except QatError:
@@ -208,8 +210,8 @@ def trace(runtime: Runtime, flat: FlatModel, emitter: Emitter, axes: DynamicAxes
             raise parted_from_norm(captured.awaiting_norm.pop())
         flat.constants = nn.Module()
         emitter.start(captured.distinct(), flat.constants)
-        mode = _unquantized if in_float else partial(_Tracing, runtime, captured, emitter)
-        with executing(runtime, mode), traceable_nms():
+        mode = _unquantized if in_float else partial(_Tracing, simulation, captured, emitter)
+        with executing(simulation, mode), traceable_nms():
             try:
                 program = torch.export.export(
                     flat, tuple(flat.example), dynamic_shapes=dynamic_shapes(flat, axes), strict=False

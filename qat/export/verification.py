@@ -15,12 +15,12 @@ from qat.export.capture import grid_of
 from qat.export.job import Runner
 from qat.export.signature import FlatModel
 from qat.export.tracing import Labels
-from qat.graph.executor import Evaluation, apply_grid
-from qat.graph.injection import executing
-from qat.graph.ranges import Quantizer
-from qat.graph.recording import untouched
-from qat.graph.runtime import Runtime
-from qat.graph.scopes import Scope
+from qat.intercept.recording import untouched
+from qat.intercept.scopes import Scope
+from qat.quantizers.ranges import Quantizer
+from qat.simulation.core import Simulation
+from qat.simulation.executor import Evaluation, apply_grid
+from qat.simulation.injection import executing
 
 _BOUNDARY_SHARE = 0.02  # of a layer's values; if more of them differ, rounding alone is no likely cause
 _NAMED = 4
@@ -89,13 +89,13 @@ class _Comparing(Evaluation):
 
     def __init__(
         self,
-        runtime: Runtime,
+        simulation: Simulation,
         theirs: dict[str, Tensor],
         seen: list[Quantizer],
         found: list[LayerDifference],
         scope: Scope,
     ) -> None:
-        super().__init__(runtime, scope)
+        super().__init__(simulation, scope)
         self.theirs, self.seen, self.found = theirs, seen, found
         self.labels = Labels()
 
@@ -114,11 +114,11 @@ class _Comparing(Evaluation):
 
 
 def _simulate(
-    runtime: Runtime, flat: FlatModel, inputs: list[Tensor], theirs: dict[str, Tensor]
+    simulation: Simulation, flat: FlatModel, inputs: list[Tensor], theirs: dict[str, Tensor]
 ) -> tuple[list[Tensor], list[Quantizer], list[LayerDifference]]:
     seen: list[Quantizer] = []
     found: list[LayerDifference] = []
-    with untouched(flat, training=False), executing(runtime, partial(_Comparing, runtime, theirs, seen, found)):
+    with untouched(flat, training=False), executing(simulation, partial(_Comparing, simulation, theirs, seen, found)):
         outputs = [tensor for _, tensor in flat.named_outputs([tensor.clone() for tensor in inputs])]
     return outputs, seen, found
 
@@ -144,7 +144,7 @@ def _choices(output: Tensor) -> Tensor | None:
 
 
 def verify(
-    runtime: Runtime,
+    simulation: Simulation,
     flat: FlatModel,
     runner: Runner,
     batches: Iterable[list[Tensor]],
@@ -154,7 +154,7 @@ def verify(
     largest, equal, predictions = -1.0, 0, 0
     worst: list[Tensor] = []
     for inputs in batches:
-        expected, seen, _ = _simulate(runtime, flat, inputs, {})
+        expected, seen, _ = _simulate(simulation, flat, inputs, {})
         actual = runner(*inputs)[-len(expected) :]
         if runner.finds_lengths:  # a score next to a threshold may fall on its other side
             lengths = [min(a.shape[:1], b.shape[:1]) for a, b in zip(expected, actual, strict=True)]
@@ -181,7 +181,7 @@ def verify(
             predictions += ours_chosen.numel()
     if not worst:
         raise QatError("verify got no batches. Was the iterator already used up?")
-    layers = None if layer_values is None else tuple(_simulate(runtime, flat, worst, layer_values(worst))[2])
+    layers = None if layer_values is None else tuple(_simulate(simulation, flat, worst, layer_values(worst))[2])
     share = equal / predictions if predictions else None
     return Verification(runner.name, max(steps, default=None), largest, share, predictions, layers)
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from qat.errors import QatError
-from qat.graph import distributed
-from qat.graph.executor import Evaluation
-from qat.graph.injection import executing
-from qat.graph.inputs import prepared_runtime, runs_on
-from qat.graph.recording import untouched
-from qat.graph.scopes import current_call
+from qat.intercept.recording import untouched
+from qat.intercept.scopes import current_call
+from qat.quantizers import distributed
+from qat.simulation.executor import Evaluation
+from qat.simulation.injection import executing
+from qat.simulation.inputs import require_simulation, runs_on
 from qat.torch_private import BatchNorm
 
 
@@ -33,12 +33,12 @@ def reestimate_batchnorm(
         batches: As for `qat.calibrate`, with its `forward`.
         norms: The modules to update. By default all, except those held in eval mode while the model trains.
     """
-    runtime = prepared_runtime(model)
-    root = runtime.model
+    simulation = require_simulation(model)
+    root = simulation.model
     if norms is None:
         norms = [module for module in root.modules() if module.training or not root.training]
     chosen: list[Any] = [norm for norm in norms if isinstance(norm, BatchNorm) and norm.running_mean is not None]
-    if not chosen or not runtime.enabled:
+    if not chosen or not simulation.enabled:
         return
     runs = runs_on(root, batches, forward, "reestimate_batchnorm")
 
@@ -46,7 +46,7 @@ def reestimate_batchnorm(
     sums = {norm: norm.running_mean.new_zeros(3, len(norm.running_mean), dtype=torch.float64) for norm in chosen}
     with ExitStack() as stack:
         stack.enter_context(untouched(root, training=False))
-        stack.enter_context(executing(runtime, partial(Evaluation, runtime)))
+        stack.enter_context(executing(simulation, partial(Evaluation, simulation)))
         for norm in chosen:
             stack.enter_context(norm.register_forward_pre_hook(partial(_measure, sums[norm]), with_kwargs=True))
             stack.callback(setattr, norm, "momentum", norm.momentum)
@@ -61,7 +61,9 @@ def reestimate_batchnorm(
     distributed.reduce([(total, "sum") for total in sums.values()])
 
     # Under one range per tensor, another variance would round the folded weight anew, and so undo the measurement.
-    fixed = {weight.norm.variance.module for weight in runtime.folded if weight.norm and weight.block is None}
+    fixed = {
+        weight.norm.variance.module for weight in simulation.quantizers.folded if weight.norm and weight.block is None
+    }
     for norm, (size, total, squares) in sums.items():
         mean, seen = total / size, size > 1
         norm.running_mean.copy_(mean.where(seen, norm.running_mean))

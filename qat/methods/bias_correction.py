@@ -15,15 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat.graph import distributed, ops
-from qat.graph.executor import Evaluation
-from qat.graph.injection import Run, executing
-from qat.graph.method import FIRST_BATCHES, Method
-from qat.graph.recording import untouched
-from qat.graph.runtime import Runtime
-from qat.graph.scopes import Scope
-from qat.graph.sites import Site
-from qat.graph.weights import FoldedNorm, TensorRef, WeightQuantizer
+from qat.intercept import ops
+from qat.intercept.recording import untouched
+from qat.intercept.scopes import Scope
+from qat.quantizers import distributed
+from qat.quantizers.weights import FoldedNorm, TensorRef, WeightQuantizer
+from qat.simulation.core import FIRST_BATCHES, Method, Simulation
+from qat.simulation.executor import Evaluation
+from qat.simulation.injection import Run, executing
+from qat.simulation.sites import Site
 
 _PARTS = 16  # of each batch. The median of their means stands for the mean, which one wild input would carry off
 
@@ -38,14 +38,16 @@ class BiasCorrection(Method):
     corrections: Tensor
     has_trained: Tensor  # the float weights are then no longer what the rounded ones should resemble
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, simulation: Simulation) -> None:
         super().__init__()
-        unfit = {weight for site in runtime.sites.all for _, weight in site.weights if not _has_room(site, weight)}
-        weights = [weight for weight in runtime.weights if weight not in unfit]
+        unfit = {weight for site in simulation.sites.all for _, weight in site.weights if not _has_room(site, weight)}
+        weights = [weight for weight in simulation.quantizers.weights if weight not in unfit]
         starts = list(accumulate((weight.channel_count for weight in weights), initial=0))
         self.places = {weight.name: slice(*starts[i : i + 2]) for i, weight in enumerate(weights)}
-        self.register_buffer("corrections", torch.zeros(starts[-1], dtype=torch.float32, device=runtime.device))
-        self.register_buffer("has_trained", torch.tensor(False, device=runtime.device))
+        self.register_buffer(
+            "corrections", torch.zeros(starts[-1], dtype=torch.float32, device=simulation.quantizers.device)
+        )
+        self.register_buffer("has_trained", torch.tensor(False, device=simulation.quantizers.device))
         self.may_hold_some = True
         self.register_load_state_dict_post_hook(_note_loading)
         for weight in weights:
@@ -54,13 +56,16 @@ class BiasCorrection(Method):
     def _of(self, name: str) -> Tensor:
         return self.corrections[self.places[name]]
 
-    def after_calibration(self, runtime: Runtime, runs: Sequence[Run]) -> None:
+    def after_calibration(self, simulation: Simulation, runs: Sequence[Run]) -> None:
         self.corrections.zero_()
         if self.has_trained or not self.places:
             return
         means: dict[str, list[Tensor]] = defaultdict(list)
         for run in runs[:FIRST_BATCHES]:
-            with untouched(runtime.model, training=False), executing(runtime, partial(_Measuring, runtime, means)):
+            with (
+                untouched(simulation.model, training=False),
+                executing(simulation, partial(_Measuring, simulation, means)),
+            ):
                 run()
         errors, counts = torch.zeros_like(self.corrections), torch.zeros_like(self.corrections)
         for name, parts in means.items():
@@ -70,9 +75,9 @@ class BiasCorrection(Method):
         self.corrections.copy_((errors / counts).nan_to_num(0.0, 0.0, 0.0))
         self.may_hold_some = True
 
-    def after_step(self, runtime: Runtime) -> None:
-        if self.may_hold_some and not runtime.trains_in_float:
-            biases = {weight: site.bias for site in runtime.sites.all for _, weight in site.weights}
+    def after_step(self, simulation: Simulation) -> None:
+        if self.may_hold_some and not simulation.trains_in_float:
+            biases = {weight: site.bias for site in simulation.sites.all for _, weight in site.weights}
             for weight, bias in biases.items():
                 if weight.name in self.places:
                     _hand_over(self._of(weight.name), weight.norm, bias)
@@ -98,8 +103,8 @@ def _note_loading(method: BiasCorrection, keys: Any) -> None:
 class _Measuring(Evaluation):
     """Runs in float, and notes what each layer's output would lose on average if its weight were rounded."""
 
-    def __init__(self, runtime: Runtime, means: dict[str, list[Tensor]], scope: Scope) -> None:
-        super().__init__(runtime, scope)
+    def __init__(self, simulation: Simulation, means: dict[str, list[Tensor]], scope: Scope) -> None:
+        super().__init__(simulation, scope)
         self.means = means
 
     def run_site(

@@ -20,16 +20,16 @@ from qat import torch_private
 from qat.backends import torch_builtins
 from qat.config import Spec
 from qat.errors import QatError, QatWarning
-from qat.graph import distributed, ops
-from qat.graph.dataflow import PARAMETER
-from qat.graph.executor import Executor
-from qat.graph.injection import Run, executing
-from qat.graph.method import Method
-from qat.graph.recording import untouched
-from qat.graph.runtime import Runtime
-from qat.graph.scopes import Scope, module_path
-from qat.graph.sites import Site
-from qat.graph.weights import WeightQuantizer, unscale
+from qat.intercept import ops
+from qat.intercept.dataflow import PARAMETER
+from qat.intercept.recording import untouched
+from qat.intercept.scopes import Scope, module_path
+from qat.quantizers import distributed
+from qat.quantizers.weights import WeightQuantizer, unscale
+from qat.simulation.core import Method, Simulation
+from qat.simulation.executor import Executor
+from qat.simulation.injection import Run, executing
+from qat.simulation.sites import Site
 
 logger = logging.getLogger("qat")
 
@@ -46,9 +46,9 @@ class _Layer(NamedTuple):
 
 
 class Compensation(Method):
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, simulation: Simulation) -> None:
         super().__init__()
-        self.tables = runtime.tables
+        self.tables = simulation.quantizers.tables
         self.has_spoken = False
 
     def get_extra_state(self) -> Tensor:
@@ -59,48 +59,48 @@ class Compensation(Method):
             table.is_held = is_held
 
     @torch.no_grad()
-    def after_calibration(self, runtime: Runtime, runs: Sequence[Run]) -> None:
+    def after_calibration(self, simulation: Simulation, runs: Sequence[Run]) -> None:
         self.has_spoken = True
         if any(table.is_held for table in self.tables):
             return
-        if any(map(torch_private.is_sharded, runtime.model.parameters())):
+        if any(map(torch_private.is_sharded, simulation.model.parameters())):
             raise QatError("Compensation rewrites whole weights, which FSDP lacks. Set methods.compensate=false.")
         done: set[WeightQuantizer] = set()
-        for part in _parts(_candidates(runtime)):
-            for team in _teams(_watch(runtime, part, runs)):
-                with torch.autocast(runtime.device.type, enabled=False):
+        for part in _parts(_candidates(simulation)):
+            for team in _teams(_watch(simulation, part, runs)):
+                with torch.autocast(simulation.quantizers.device.type, enabled=False):
                     _rewrite(team)
                 done.update(layer.quantizer for layer in team)
         for table in self.tables:
             table.is_held = any(quantizer.table is table for quantizer in done)
-        logger.info("Compensation rounded %d of %d weights.", len(done), len(runtime.weights))
+        logger.info("Compensation rounded %d of %d weights.", len(done), len(simulation.quantizers.weights))
 
-        if left := [quantizer.name for quantizer in left_out(runtime, done)]:
+        if left := [quantizer.name for quantizer in left_out(simulation, done)]:
             message = (
                 f"methods.compensate leaves out {len(left)} weights, such as {left[0]}. It takes only parameters that "
                 "linear layers and convolutions alone read, and that have a stored range."
             )
             warnings.warn(message, QatWarning, stacklevel=2)
 
-    def after_step(self, runtime: Runtime) -> None:
+    def after_step(self, simulation: Simulation) -> None:
         if not self.has_spoken and not any(table.is_held for table in self.tables):
             message = "methods.compensate has rounded no weight: it acts in qat.calibrate. Call that before training."
             warnings.warn(message, QatWarning, stacklevel=2)
         self.has_spoken = True
 
 
-def left_out(runtime: Runtime, taken: Container[WeightQuantizer] | None = None) -> list[WeightQuantizer]:
+def left_out(simulation: Simulation, taken: Container[WeightQuantizer] | None = None) -> list[WeightQuantizer]:
     """The weights that compensation could serve and that are not among `taken`; by default, those that it can take."""
-    taken = _candidates(runtime) if taken is None else taken
+    taken = _candidates(simulation) if taken is None else taken
     # An embedding reads one row at a time, so its nearest codes are its best.
-    applied = {q: None for site in runtime.sites.all if site.plan.kind != "embedding" for _, q in site.weights}
+    applied = {q: None for site in simulation.sites.all if site.plan.kind != "embedding" for _, q in site.weights}
     return [quantizer for quantizer in applied if quantizer not in taken]
 
 
-def _is_supported(site: Site, runtime: Runtime) -> bool:
+def _is_supported(site: Site, simulation: Simulation) -> bool:
     if len(site.weights) != 1:
         return False
-    (slot, quantizer), operands = site.weights[0], runtime.flow.nodes[site.plan.node].operands
+    (slot, quantizer), operands = site.weights[0], simulation.flow.nodes[site.plan.node].operands
     layout = quantizer.weight_plan.layout
     if site.plan.kind == "conv" or (site.plan.kind == "linear" and operands[slot].role == "weight"):
         return len(layout.shape) >= 2
@@ -108,24 +108,24 @@ def _is_supported(site: Site, runtime: Runtime) -> bool:
     return is_product and len(layout.shape) == 2 and layout.output_axes == (1,)
 
 
-def _candidates(runtime: Runtime) -> dict[WeightQuantizer, Tensor]:
+def _candidates(simulation: Simulation) -> dict[WeightQuantizer, Tensor]:
     """The weights that can be rewritten with no effect on any other op, and the parameter that each lies in."""
-    sites = {site.plan.node: site for site in runtime.sites.all}
-    users, found = runtime.flow.users(), {}
-    for name, parameter in runtime.model.named_parameters():
+    sites = {site.plan.node: site for site in simulation.sites.all}
+    users, found = simulation.flow.users(), {}
+    for name, parameter in simulation.model.named_parameters():
         source = PARAMETER + module_path(name)
-        readers = [sites[key] for key in users.get(source, ()) if runtime.flow.nodes[key].in_eval]
-        if all(_is_supported(site, runtime) for site in readers):
+        readers = [sites[key] for key in users.get(source, ()) if simulation.flow.nodes[key].in_eval]
+        if all(_is_supported(site, simulation) for site in readers):
             quantizers = dict.fromkeys(
                 quantizer
                 for site in readers
                 for slot, quantizer in site.weights
-                if runtime.flow.nodes[site.plan.node].operands[slot].sources == (source,)
+                if simulation.flow.nodes[site.plan.node].operands[slot].sources == (source,)
             )
             # Attention's projections are slices of one parameter. A matrix that serves transposed too has two grids.
             if sum(math.prod(quantizer.shape) for quantizer in quantizers) <= parameter.numel():
                 found.update({q: parameter for q in quantizers if q.table is not None and q.ready})
-    return {quantizer: found[quantizer] for quantizer in runtime.weights if quantizer in found}
+    return {quantizer: found[quantizer] for quantizer in simulation.quantizers.weights if quantizer in found}
 
 
 def _parts(candidates: dict[WeightQuantizer, Tensor]) -> Iterator[dict[WeightQuantizer, Tensor]]:
@@ -150,10 +150,10 @@ class _Inputs(Executor):
         parameters: dict[WeightQuantizer, Tensor],
         grams: dict[WeightQuantizer, Any],
         places: dict[WeightQuantizer, Any],
-        runtime: Runtime,
+        simulation: Simulation,
         scope: Scope,
     ) -> None:
-        super().__init__(runtime, scope)
+        super().__init__(simulation, scope)
         self.parameters, self.grams, self.places = parameters, grams, places
 
     def run_site(
@@ -192,13 +192,13 @@ def _patches(x: Tensor, weight: Tensor, conv: Callable[..., Any], args: ops.Args
     return patches.transpose(0, 1).reshape(channels // weight.shape[1], weight[0].numel(), -1).mT
 
 
-def _watch(runtime: Runtime, parameters: dict[WeightQuantizer, Tensor], runs: Sequence[Run]) -> Iterator[_Layer]:
+def _watch(simulation: Simulation, parameters: dict[WeightQuantizer, Tensor], runs: Sequence[Run]) -> Iterator[_Layer]:
     """Each weight that some rank has used."""
     grams: dict[WeightQuantizer, Any] = defaultdict(int)
     places: dict[WeightQuantizer, Any] = {}
     for run in runs:
-        inputs = partial(_Inputs, parameters, grams, places, runtime)
-        with untouched(runtime.model, training=False), executing(runtime, inputs):
+        inputs = partial(_Inputs, parameters, grams, places, simulation)
+        with untouched(simulation.model, training=False), executing(simulation, inputs):
             run()
     by_rank = distributed.from_all_ranks([places.get(quantizer) for quantizer in parameters])
     for (quantizer, parameter), *found in zip(parameters.items(), *by_rank, strict=True):

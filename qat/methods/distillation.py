@@ -18,13 +18,11 @@ from torch import Tensor, nn
 from qat import torch_private
 from qat.config.methods import Methods
 from qat.errors import QatError, QatWarning
-from qat.graph.executor import Training
-from qat.graph.injection import executing
-from qat.graph.method import Method
-from qat.graph.ops import Args, Kwargs
-from qat.graph.recording import tensors_in
-from qat.graph.runtime import Runtime
-from qat.graph.scopes import Scope, module_path, scope_of
+from qat.intercept.ops import Args, Kwargs
+from qat.intercept.recording import tensors_in
+from qat.intercept.scopes import Call, Scope, module_path, scope_of
+from qat.simulation.core import Method, Simulation
+from qat.simulation.injection import executing
 
 
 class _Forward(nn.Module):
@@ -48,22 +46,22 @@ def _own_copy(value: Any) -> Any:
 
 
 class Distillation(Method):
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, simulation: Simulation) -> None:
         super().__init__()
         self.buffer_of: dict[str, str] = {}  # by each name that a tensor has in the model
         named: dict[int, str] = {}
-        for name, tensor in self._learned(runtime):
+        for name, tensor in self._learned(simulation):
             if id(tensor) not in named:
                 named[id(tensor)] = f"teacher_{len(named)}"
                 self.register_buffer(named[id(tensor)], tensor.detach().clone())
             self.buffer_of[name] = named[id(tensor)]
 
     @staticmethod
-    def _learned(runtime: Runtime) -> list[tuple[str, Tensor]]:
+    def _learned(simulation: Simulation) -> list[tuple[str, Tensor]]:
         """Parameters and running statistics. Other buffers are tables and caches, which the teacher shares."""
         tensors = [
             (module_path(name), tensor)
-            for name, tensor in _named_tensors(runtime.model, remove_duplicate=False)
+            for name, tensor in _named_tensors(simulation.model, remove_duplicate=False)
             if isinstance(tensor, nn.Parameter) or name.rpartition(".")[2] in ("running_mean", "running_var")
         ]
         if any(torch_private.is_sharded(tensor) for _, tensor in tensors):
@@ -71,18 +69,18 @@ class Distillation(Method):
         return tensors
 
     @torch.no_grad()
-    def before_ranges(self, runtime: Runtime, run: Callable[[], Any]) -> None:
-        for name, tensor in self._learned(runtime):
+    def before_ranges(self, simulation: Simulation, run: Callable[[], Any]) -> None:
+        for name, tensor in self._learned(simulation):
             if name in self.buffer_of:
                 self.get_buffer(self.buffer_of[name]).copy_(tensor)
 
-    def after_call(self, call: Training, module: nn.Module, args: Args, kwargs: Kwargs, result: Any) -> Any:
+    def after_call(self, call: Call, module: nn.Module, args: Args, kwargs: Kwargs, result: Any) -> Any:
         if torch.is_grad_enabled():
             torch_private.leave_graph("qat runs the teacher for methods.distill eagerly; use fullgraph=False")
-            _distill(self, call.runtime, module, args, kwargs, result)
+            _distill(self, call.owner, module, args, kwargs, result)
         return result
 
-    def teach(self, runtime: Runtime, scope: Scope, args: Args, kwargs: Kwargs) -> list[Tensor] | None:
+    def teach(self, simulation: Simulation, scope: Scope, args: Args, kwargs: Kwargs) -> list[Tensor] | None:
         """The outputs of one module with the teacher's weights, in eval mode; None if it has no weights."""
         tensors = {}
         for name, tensor in _named_tensors(scope.module):
@@ -95,7 +93,7 @@ class Distillation(Method):
         try:
             for module in training:
                 module.training = False
-            with torch.no_grad(), executing(runtime, lambda _: None):
+            with torch.no_grad(), executing(simulation, lambda _: None):
                 inputs = tuple(map(_own_copy, args)), {name: _own_copy(value) for name, value in kwargs.items()}
                 return _outputs(torch.func.functional_call(_Forward(scope), tensors, inputs))
         finally:
@@ -111,10 +109,10 @@ def _outputs(result: Any) -> list[Tensor]:
 
 @torch_private.only_inlined
 def _distill(
-    method: Distillation, runtime: Runtime, module: nn.Module, args: Args, kwargs: Kwargs, result: Any
+    method: Distillation, simulation: Simulation, module: nn.Module, args: Args, kwargs: Kwargs, result: Any
 ) -> None:
     scope = scope_of(module)
-    answers = None if scope is None else method.teach(runtime, scope, args, kwargs)
+    answers = None if scope is None else method.teach(simulation, scope, args, kwargs)
     if scope is None or answers is None:
         return
     pairs = [(x, answer) for x, answer in zip(_outputs(result), answers, strict=False) if x.shape == answer.shape]
@@ -122,7 +120,7 @@ def _distill(
         name = scope.path or "The model"
         message = f"{name} returns no float tensor of the same shape in training and eval, so it is not distilled."
         warnings.warn(message, QatWarning, stacklevel=2)
-    switches = runtime.config.methods
+    switches = simulation.config.methods
     for output, answer in pairs:
         if output.grad_fn is not None:
             # A hook, not a wrapper: a model may already have computed its loss from this very tensor.

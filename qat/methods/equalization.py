@@ -15,13 +15,12 @@ import torch
 from torch import Tensor
 
 from qat.errors import QatWarning
-from qat.graph import distributed
-from qat.graph.dataflow import BUFFER, PARAMETER, reachable
-from qat.graph.method import Method
-from qat.graph.runtime import Runtime
-from qat.graph.sites import Site
-from qat.graph.weights import TensorRef
+from qat.intercept.dataflow import BUFFER, PARAMETER, reachable
 from qat.methods.probing import outputs_of, relative_error
+from qat.quantizers import distributed
+from qat.quantizers.weights import TensorRef
+from qat.simulation.core import Method, Simulation
+from qat.simulation.sites import Site
 
 logger = logging.getLogger("qat")
 
@@ -104,10 +103,10 @@ class _Junction(NamedTuple):
         return (logarithm - logarithm.mean()).exp()  # the layers keep their size, which the learning rate suits
 
 
-def _layers(runtime: Runtime) -> dict[str, _Layer]:
-    users = runtime.flow.users()
+def _layers(simulation: Simulation) -> dict[str, _Layer]:
+    users = simulation.flow.users()
     layers, derived = {}, []
-    for site in runtime.sites.all:
+    for site in simulation.sites.all:
         if site.plan.kind not in _LAYERS or len(site.weights) != 1 or len(site.weights[0][1].shape) < 2:
             continue
         quantizer = site.weights[0][1]
@@ -115,7 +114,7 @@ def _layers(runtime: Runtime) -> dict[str, _Layer]:
         named: list[tuple[str | None, TensorRef | None]] = [(quantizer.weight_plan.tensor, quantizer.source)]
         if norm is not None and statistics is not None:
             named += [(statistics.weight, norm.weight), *([(statistics.bias, norm.bias)] if norm.bias else [])]
-        elif any(operand.role == "bias" for operand in runtime.flow.nodes[site.plan.node].operands):
+        elif any(operand.role == "bias" for operand in simulation.flow.nodes[site.plan.node].operands):
             named.append((site.plan.bias, site.bias))
         tensors = [tensor for _, ref in named if ref is not None and (tensor := ref.plain()) is not None]
         if quantizer.source is None or quantizer.source.plain() is None:
@@ -130,13 +129,13 @@ def _layers(runtime: Runtime) -> dict[str, _Layer]:
     return layers
 
 
-def _junctions(runtime: Runtime) -> Iterator[_Junction]:
-    nodes, users, layers = runtime.flow.nodes, runtime.flow.users(), _layers(runtime)
-    norms = {site.folded_into.plan.node: site.plan.node for site in runtime.sites.all if site.folded_into}
+def _junctions(simulation: Simulation) -> Iterator[_Junction]:
+    nodes, users, layers = simulation.flow.nodes, simulation.flow.users(), _layers(simulation)
+    norms = {site.folded_into.plan.node: site.plan.node for site in simulation.sites.all if site.folded_into}
     writers = {norms.get(key, key): layer for key, layer in layers.items()}
 
     def passes(key: str) -> bool:
-        return runtime.flow.is_kind(key, *_HOMOGENEOUS)
+        return simulation.flow.is_kind(key, *_HOMOGENEOUS)
 
     def neighbours(key: str) -> list[str]:
         operands = nodes[key].operands[: 1 if nodes[key].kind == "prelu" else None] if passes(key) else ()
@@ -165,7 +164,9 @@ def _junctions(runtime: Runtime) -> Iterator[_Junction]:
             yield junction
 
 
-def _keeps_function(runtime: Runtime, run: Callable[[], Any], junctions: list[_Junction], before: list[Tensor]) -> bool:
+def _keeps_function(
+    simulation: Simulation, run: Callable[[], Any], junctions: list[_Junction], before: list[Tensor]
+) -> bool:
     """Try it, since the dataflow does not show what views and constants do to channels.
 
     Powers of two leave float arithmetic exact, so any real difference stands out, also in half precision.
@@ -178,7 +179,7 @@ def _keeps_function(runtime: Runtime, run: Callable[[], Any], junctions: list[_J
             first = junction.writers[0]
             exponents = torch.randperm(first.quantizer.channel_count, generator=generator) % 3 - 1
             junction.rescale((2.0**exponents).to(first.weight.device))
-        error = relative_error(outputs_of(runtime, run), before)
+        error = relative_error(outputs_of(simulation, run), before)
     finally:
         for tensor, value in saved:
             tensor.copy_(value)
@@ -187,15 +188,15 @@ def _keeps_function(runtime: Runtime, run: Callable[[], Any], junctions: list[_J
 
 class Equalization(Method):
     @torch.no_grad()
-    def before_ranges(self, runtime: Runtime, run: Callable[[], Any]) -> None:
-        if all(weight.block is not None for weight in runtime.weights):
+    def before_ranges(self, simulation: Simulation, run: Callable[[], Any]) -> None:
+        if all(weight.block is not None for weight in simulation.quantizers.weights):
             return
-        junctions = list(_junctions(runtime))
-        before = outputs_of(runtime, run) if junctions else []
-        if junctions and not _keeps_function(runtime, run, junctions, before):
-            junctions = [junction for junction in junctions if _keeps_function(runtime, run, [junction], before)]
+        junctions = list(_junctions(simulation))
+        before = outputs_of(simulation, run) if junctions else []
+        if junctions and not _keeps_function(simulation, run, junctions, before):
+            junctions = [junction for junction in junctions if _keeps_function(simulation, run, [junction], before)]
         for _ in range(_SWEEPS):
             for junction in junctions:
                 junction.rescale(junction.balancing_factors())
         changed = {layer for junction in junctions for layer in junction.writers + junction.readers}
-        logger.info("Equalization rescaled %d of %d weights.", len(changed), len(runtime.weights))
+        logger.info("Equalization rescaled %d of %d weights.", len(changed), len(simulation.quantizers.weights))

@@ -11,37 +11,40 @@ import torch
 from torch import Tensor
 
 from qat import torch_private
-from qat.graph.injection import Run
-from qat.graph.method import Method
-from qat.graph.runtime import Runtime
-from qat.graph.weights import WeightQuantizer
+from qat.quantizers.weights import WeightQuantizer
+from qat.simulation.core import Method, Simulation
+from qat.simulation.injection import Run
 
 _DEVIATIONS = 6  # that a range spans when its weight first leaves zero
 
 
-def _learned(runtime: Runtime) -> list[WeightQuantizer]:
-    return [weight for weight in runtime.weights if weight.table is not None and weight.table.learner is not None]
+def _learned(simulation: Simulation) -> list[WeightQuantizer]:
+    return [
+        weight
+        for weight in simulation.quantizers.weights
+        if weight.table is not None and weight.table.learner is not None
+    ]
 
 
 class WeightFollowing(Method):
     norms: Tensor  # of each weight, as of the last step; -1 until its range is known
     roots: Tensor  # of each weight's number of elements
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, simulation: Simulation) -> None:
         super().__init__()
-        weights, device = _learned(runtime), runtime.device
+        weights, device = _learned(simulation), simulation.quantizers.device
         self.places = {weight.name: place for place, weight in enumerate(weights)}
         self.register_buffer("norms", torch.full((len(weights),), -1.0, dtype=torch.float32, device=device))
         roots = torch.tensor([torch.Size(weight.shape).numel() ** 0.5 for weight in weights], device=device)
         self.register_buffer("roots", roots.float(), persistent=False)
-        for number, table in enumerate(runtime.tables):
+        for number, table in enumerate(simulation.quantizers.tables):
             owners = [torch.full((weight.size,), i) for i, weight in enumerate(weights) if weight.table is table]
             if owners:
                 self.register_buffer(f"owners_{number}", torch.cat(owners).to(device), persistent=False)
 
-    def _measure(self, runtime: Runtime) -> Tensor:
+    def _measure(self, simulation: Simulation) -> Tensor:
         tensors = []
-        for weight in _learned(runtime):
+        for weight in _learned(simulation):
             tensor = None if weight.source is None else weight.source.plain()
             if tensor is None:  # only a forward pass sees it, so gradients alone move its range
                 tensor = self.roots[:1]
@@ -51,21 +54,21 @@ class WeightFollowing(Method):
         return torch.stack(torch_private.norms(tensors, 2, dtype=_wide(tensors))).float()
 
     @torch.no_grad()
-    def after_calibration(self, runtime: Runtime, runs: Sequence[Run]) -> None:
-        self.norms.copy_(self._measure(runtime))
+    def after_calibration(self, simulation: Simulation, runs: Sequence[Run]) -> None:
+        self.norms.copy_(self._measure(simulation))
 
     def pause(self, weight: WeightQuantizer, condition: Tensor) -> None:
         """If `condition`, leave this weight's ranges alone in the coming step."""
         self.norms[self.places[weight.name]].masked_fill_(condition, -1)
 
-    def after_step(self, runtime: Runtime) -> None:
-        before, now = self.norms, self._measure(runtime)
+    def after_step(self, simulation: Simulation) -> None:
+        before, now = self.norms, self._measure(simulation)
         now = now.where(now.isfinite(), before)
         growth = torch.where((before > 0) & (now > 0), now / before, 1.0)
         # A range that was taken from zeros clips every later value, and a clipped weight gets no gradient.
         first_width = torch.where(before == 0, now / self.roots * _DEVIATIONS, 0.0)
-        for number, table in enumerate(runtime.tables):
-            if table.holds_weights and table.learner is not None and not (runtime.frozen or table.is_held):
+        for number, table in enumerate(simulation.quantizers.tables):
+            if table.holds_weights and table.learner is not None and not (simulation.frozen or table.is_held):
                 spec, owners = table.spec, self.get_buffer(f"owners_{number}")
                 first_scale = first_width.take(owners) / (spec.qmax - spec.qmin)
                 table.scale.mul_(growth.take(owners)).clamp_(min=first_scale).clamp_(min=spec.scale_floor)

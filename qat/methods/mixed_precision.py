@@ -21,16 +21,18 @@ from qat.config import QuantConfig, Spec, get_config
 from qat.config.files import write_yaml
 from qat.config.rules import Rule
 from qat.errors import ConfigError, QatError
-from qat.graph import distributed, injection
-from qat.graph.dataflow import reachable
-from qat.graph.executor import apply_grid
-from qat.graph.injection import Run
-from qat.graph.inputs import runs_on
-from qat.graph.method import before_ranges
-from qat.graph.ranges import Parameters, Quantizer
-from qat.graph.runtime import Runtime, unwrapped
-from qat.graph.weights import WeightQuantizer, unscale
+from qat.intercept.dataflow import reachable
 from qat.methods.probing import outputs_of, relative_error
+from qat.methods.selection import chosen_methods
+from qat.quantizers import distributed
+from qat.quantizers.ranges import Parameters, Quantizer
+from qat.quantizers.weights import WeightQuantizer, unscale
+from qat.simulation import injection
+from qat.simulation.attachment import detach
+from qat.simulation.core import Simulation, unwrapped
+from qat.simulation.executor import apply_grid
+from qat.simulation.injection import Run
+from qat.simulation.inputs import runs_on
 
 logger = logging.getLogger("qat")
 
@@ -103,25 +105,26 @@ def search_bits(
 
     # Sensitivity is measured on the equalized weights, since those are what training will round.
     equalized = [(p, p.detach().to("cpu", copy=True)) for p in root.parameters()] if config.methods.equalize else []
-    runtime = injection.inject(root, replace(config, methods=replace(config.methods, distill=0.0)), runs[0])
+    undistilled = replace(config, methods=replace(config.methods, distill=0.0))
+    simulation = injection.inject(root, undistilled, runs[0], chosen_methods)
     try:
-        before_ranges(runtime, runs[0])
-        return _search(runtime, config, runs, bits, average_bits, max_bytes)
+        simulation.before_ranges(runs[0])
+        return _search(simulation, config, runs, bits, average_bits, max_bytes)
     finally:
-        runtime.detach()
+        detach(simulation)
         with torch.no_grad():
             for parameter, value in equalized:
                 parameter.copy_(value)
 
 
-def spend_budget(runtime: Runtime, runs: Sequence[Run]) -> None:
+def spend_budget(simulation: Simulation, runs: Sequence[Run]) -> None:
     """Give a calibrated model the widths that `methods.average_bits` allows, and calibrate it again."""
-    config, switches = runtime.config, runtime.config.methods
-    found = _search(runtime, config, runs[:_SEARCH_BATCHES], switches.bit_choices, switches.average_bits)
+    config, switches = simulation.config, simulation.config.methods
+    found = _search(simulation, config, runs[:_SEARCH_BATCHES], switches.bit_choices, switches.average_bits)
     logger.info("Bit widths:\n%s", found)
-    runtime.config = replace(found.config, name=_spent_name(config))
-    injection.replan(runtime, runtime.flow)
-    injection.calibrate(runtime, runs)
+    simulation.config = replace(found.config, name=_spent_name(config))
+    injection.replan(simulation, simulation.flow)
+    injection.calibrate(simulation, runs)
 
 
 def with_widths_of(config: QuantConfig, found: QuantConfig) -> QuantConfig:
@@ -145,14 +148,14 @@ def _spent_name(config: QuantConfig) -> str:
 
 
 def _search(
-    runtime: Runtime,
+    simulation: Simulation,
     config: QuantConfig,
     runs: Sequence[Run],
     bits: Sequence[int],
     average_bits: float | None,
     max_bytes: int | None = None,
 ) -> BitWidths:
-    layers, widths = _layers(runtime), sorted(set(bits))
+    layers, widths = _layers(simulation), sorted(set(bits))
     sizes = {name: sum(math.prod(w.shape) for w in layer.weights) for name, layer in layers.items()}
     total = sum(sizes.values())
     budget = 8 * max_bytes if max_bytes is not None else (average_bits or 0) * total
@@ -161,17 +164,17 @@ def _search(
             f"The budget is too small: at {widths[0]} bits, the {total:,} weights take "
             f"{math.ceil(widths[0] * total / 8):,} bytes. Raise it, or allow fewer bits."
         )
-    sensitivity = _measure(runtime, layers, widths, runs)
+    sensitivity = _measure(simulation, layers, widths, runs)
     chosen = _choose(sensitivity, sizes, widths, budget)
-    return BitWidths(_with_bits(config, runtime, layers, chosen), chosen, sizes, sensitivity)
+    return BitWidths(_with_bits(config, simulation, layers, chosen), chosen, sizes, sensitivity)
 
 
-def _layers(runtime: Runtime) -> dict[str, _Layer]:
+def _layers(simulation: Simulation) -> dict[str, _Layer]:
     ops: dict[str, set[str]] = defaultdict(set)
     weights: dict[str, dict[WeightQuantizer, None]] = defaultdict(dict)
     paths: dict[str, list[str]] = defaultdict(list)  # by the weight's tensor
-    for site in runtime.sites.all:
-        path = runtime.flow.nodes[site.plan.node].path
+    for site in simulation.sites.all:
+        path = simulation.flow.nodes[site.plan.node].path
         for _, weight in site.weights:
             ops[path].add(site.plan.kind)
             weights[path][weight] = None
@@ -189,12 +192,14 @@ def _layers(runtime: Runtime) -> dict[str, _Layer]:
     return layers
 
 
-def _with_bits(config: QuantConfig, runtime: Runtime, layers: dict[str, _Layer], bits: dict[str, int]) -> QuantConfig:
+def _with_bits(
+    config: QuantConfig, simulation: Simulation, layers: dict[str, _Layer], bits: dict[str, int]
+) -> QuantConfig:
     """`config` with a rule for each layer. A rule covers the modules below its own, so the outer ones come first."""
     wanted: dict[str, tuple[set[str], dict[str, int] | None]] = {
         path: (kinds, {"bits": bits[name]}) for name, layer in layers.items() for path, kinds in layer.ops.items()
     }
-    for node in runtime.flow.nodes.values():  # what the config leaves in float below a layer stays so
+    for node in simulation.flow.nodes.values():  # what the config leaves in float below a layer stays so
         above = [kinds for path, (kinds, _) in wanted.items() if not path or node.path.startswith(f"{path}.")]
         is_covered = any(node.kind in kinds for kinds in above)
         if is_covered and node.path not in wanted and config.resolve(node.path, node.kind).weight is None:
@@ -209,19 +214,21 @@ def _with_bits(config: QuantConfig, runtime: Runtime, layers: dict[str, _Layer],
 
 
 def _measure(
-    runtime: Runtime, layers: dict[str, _Layer], widths: list[int], runs: Sequence[Run]
+    simulation: Simulation, layers: dict[str, _Layer], widths: list[int], runs: Sequence[Run]
 ) -> dict[str, dict[int, float]]:
     # Made first, so that a width which the target refuses is said before the work.
-    configs = {width: _with_bits(runtime.config, runtime, layers, dict.fromkeys(layers, width)) for width in widths}
+    configs = {
+        width: _with_bits(simulation.config, simulation, layers, dict.fromkeys(layers, width)) for width in widths
+    }
     errors = {name: dict.fromkeys(widths, 0.0) for name in layers}
-    expected = [outputs_of(runtime, run) for run in runs]
+    expected = [outputs_of(simulation, run) for run in runs]
     for name, layer in layers.items():
         for width in widths:
             spec = configs[width].resolve(name, min(layer.ops[name])).weight
             assert spec is not None
             changes = {weight: _Rounding(weight, spec) for weight in layer.weights}
             for run, reference in zip(runs, expected, strict=True):
-                errors[name][width] += relative_error(outputs_of(runtime, run, changes), reference)
+                errors[name][width] += relative_error(outputs_of(simulation, run, changes), reference)
     by_rank, counts = zip(*distributed.from_all_ranks((errors, len(runs))), strict=True)
     return {name: {w: sum(own[name][w] for own in by_rank) / sum(counts) for w in widths} for name in layers}
 

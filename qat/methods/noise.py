@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qat.graph.method import Method
-from qat.graph.weights import WeightQuantizer
+from qat.quantizers.weights import WeightQuantizer
+from qat.simulation.core import Method
 
 
 class QuantizationNoise(Method):

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from qat.backends.grid import split_blocks
 from qat.errors import QatWarning
-from qat.graph.injection import Run
-from qat.graph.method import Method
-from qat.graph.runtime import Runtime
-from qat.graph.weights import WeightQuantizer, unscale
 from qat.methods.following import WeightFollowing
+from qat.quantizers.weights import WeightQuantizer, unscale
+from qat.simulation.core import Method, Simulation
+from qat.simulation.injection import Run
 
 
 class _Tracked(NamedTuple):
@@ -34,12 +33,14 @@ class Oscillation(Method):
     held: Tensor
     anchor: Tensor  # the value that a held weight keeps, where it cannot keep its level
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, simulation: Simulation) -> None:
         super().__init__()
-        self.switches = runtime.config.methods
+        self.switches = simulation.config.methods
         self.tracked: list[_Tracked] = []
         size = 0
-        for quantizer in {weight.weight_plan.tensor: weight for weight in runtime.weights if weight.source}.values():
+        for quantizer in {
+            weight.weight_plan.tensor: weight for weight in simulation.quantizers.weights if weight.source
+        }.values():
             self.tracked.append(_Tracked(quantizer, slice(size, size := size + math.prod(quantizer.shape))))
         for name, dtype, blank in (
             ("level", torch.float32, math.nan),
@@ -48,21 +49,23 @@ class Oscillation(Method):
             ("usual_level", torch.float32, 0),
             ("held", torch.bool, False),
         ):
-            self.register_buffer(name, torch.full((size,), blank, dtype=dtype, device=runtime.device))
+            self.register_buffer(name, torch.full((size,), blank, dtype=dtype, device=simulation.quantizers.device))
         is_anchored = self.switches.oscillation == "freeze" and any(_is_anchored(q) for q, _ in self.tracked)
-        self.register_buffer("anchor", torch.zeros(size * is_anchored, dtype=torch.float32, device=runtime.device))
+        self.register_buffer(
+            "anchor", torch.zeros(size * is_anchored, dtype=torch.float32, device=simulation.quantizers.device)
+        )
         self._warned = False
 
-    def after_calibration(self, runtime: Runtime, runs: Sequence[Run]) -> None:
+    def after_calibration(self, simulation: Simulation, runs: Sequence[Run]) -> None:
         self.level.fill_(math.nan)  # the levels of another grid say nothing about this one
         for state in (self.direction, self.rate, self.held):
             state.zero_()
 
-    def before_step(self, runtime: Runtime) -> None:
+    def before_step(self, simulation: Simulation) -> None:
         """Stop the learned ranges of held weights. These would move with them, and no gradient tells of that."""
         if self.switches.oscillation != "freeze":
             return
-        followers = [method for method in runtime.methods if isinstance(method, WeightFollowing)]
+        followers = [method for method in simulation.methods if isinstance(method, WeightFollowing)]
         for quantizer, span in self.tracked:
             learner = None if quantizer.table is None else quantizer.table.learner
             if learner is not None and not _is_anchored(quantizer):
@@ -74,10 +77,12 @@ class Oscillation(Method):
                 for follower in followers:
                     follower.pause(quantizer, holds.any())
 
-    def after_step(self, runtime: Runtime) -> None:
+    def after_step(self, simulation: Simulation) -> None:
         stored = [(q, span, q.source.plain()) for q, span in self.tracked if q.source is not None]
         weights = [(q, span, tensor) for q, span, tensor in stored if tensor is not None]
-        if not self._warned and any(q.source is None or q.source.plain() is None for q in runtime.weights):
+        if not self._warned and any(
+            q.source is None or q.source.plain() is None for q in simulation.quantizers.weights
+        ):
             self._warned = True
             warnings.warn("methods.oscillation leaves out sharded and computed weights.", QatWarning, stacklevel=2)
 

@@ -7,22 +7,22 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qat.graph.executor import Executor
-from qat.graph.injection import executing
-from qat.graph.ops import Args, Kwargs
-from qat.graph.ranges import Quantizer
-from qat.graph.recording import tensors_in, untouched
-from qat.graph.runtime import Runtime
-from qat.graph.scopes import Scope
-from qat.graph.sites import Site
-from qat.graph.weights import WeightQuantizer
+from qat.intercept.ops import Args, Kwargs
+from qat.intercept.recording import tensors_in, untouched
+from qat.intercept.scopes import Scope
+from qat.quantizers.ranges import Quantizer
+from qat.quantizers.weights import WeightQuantizer
+from qat.simulation.core import Simulation
+from qat.simulation.executor import Executor
+from qat.simulation.injection import executing
+from qat.simulation.sites import Site
 
 Changes = Mapping[WeightQuantizer, Callable[[Tensor], Tensor]]
 
 
 class _Probe(Executor):
-    def __init__(self, runtime: Runtime, scope: Scope, changes: Changes, outputs: list[Tensor]) -> None:
-        super().__init__(runtime, scope)
+    def __init__(self, simulation: Simulation, scope: Scope, changes: Changes, outputs: list[Tensor]) -> None:
+        super().__init__(simulation, scope)
         self.changes, self.outputs, self.is_loss = changes, outputs, scope.is_loss
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
@@ -40,11 +40,11 @@ class _Probe(Executor):
         return result
 
 
-def outputs_of(runtime: Runtime, run: Callable[[], Any], changes: Changes | None = None) -> list[Tensor]:
+def outputs_of(simulation: Simulation, run: Callable[[], Any], changes: Changes | None = None) -> list[Tensor]:
     outputs: list[Tensor] = []
     with (
-        untouched(runtime.model, training=False),
-        executing(runtime, lambda scope: _Probe(runtime, scope, changes or {}, outputs)),
+        untouched(simulation.model, training=False),
+        executing(simulation, lambda scope: _Probe(simulation, scope, changes or {}, outputs)),
     ):
         run()
     return outputs

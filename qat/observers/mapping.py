@@ -161,3 +161,9 @@ def block_nonfinite(x: Tensor, block_size: Sequence[int] | None) -> Tensor:
     """Whether each block holds a NaN or an infinity."""
     x, axes = _with_axes(observable(x), block_size)
     return (x * 0).sum(axes).isnan()  # several times faster than isfinite().all()
+
+
+def limits(spec: Spec, scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+    """The values of the lowest and the highest code."""
+    origin = offset + spec.zero_point_shift
+    return (origin + spec.qmin) * scale, (origin + spec.qmax) * scale

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from qat.errors import QatError
 from qat.files import atomic_path
-from qat.graph.inputs import call_with, prepared_runtime
-from qat.report import coverage, findings, history, page, sensitivity, text, tracking
+from qat.methods import history
+from qat.report import coverage, findings, page, sensitivity, text, tracking
 from qat.report.bench import Bench
 from qat.report.contents import Contents
 from qat.report.symptoms import Case
+from qat.simulation.inputs import call_with, require_simulation
 
 
 class Report:
@@ -83,7 +84,7 @@ def report(
         forward: Called with each batch in place of the model, for loaders that yield labels too.
         sensitivity_passes: The most passes over the first batch that measuring the layers may take.
     """
-    runtime = prepared_runtime(model)
+    simulation = require_simulation(model)
     if isinstance(batches, (Tensor, Mapping)):
         raise QatError("qat.report takes an iterable of batches, not one batch. Pass [batch].")
     if batches is None and forward is not None:
@@ -92,18 +93,18 @@ def report(
         raise QatError(f"sensitivity_passes must be a whole number, 0 or more, not {sensitivity_passes!r}.")
     with torch.inference_mode(False), torch.no_grad():
         bench = None
-        if batches is not None and runtime.config.enabled:
-            bench = Bench(runtime, forward or partial(call_with, runtime.model), batches)
-        unplanned = {**runtime.sites.unplanned, **(bench.runtime.sites.unplanned if bench else {})}
+        if batches is not None and simulation.config.enabled:
+            bench = Bench(simulation, forward or partial(call_with, simulation.model), batches)
+        unplanned = {**simulation.sites.unplanned, **(bench.simulation.sites.unplanned if bench else {})}
         contents = Contents(
-            title=f"{type(runtime.model).__name__} at {runtime.config.name} for {runtime.config.target.name}",
-            sites=coverage.site_rows(runtime),
-            floats=coverage.float_rows(runtime, unplanned),
-            courses=history.courses(runtime),
+            title=f"{type(simulation.model).__name__} at {simulation.config.name} for {simulation.config.target.name}",
+            sites=coverage.site_rows(simulation),
+            floats=coverage.float_rows(simulation, unplanned),
+            courses=history.courses(simulation),
         )
         if bench is not None:
             _add_measurements(contents, bench, sensitivity_passes)
-        contents.findings = findings.find(Case(runtime, contents, bench.statistics if bench else {}), bench)
+        contents.findings = findings.find(Case(simulation, contents, bench.statistics if bench else {}), bench)
     return Report(contents)
 
 

@@ -12,17 +12,17 @@ from torch import Tensor, nn
 
 from qat.config import Methods, QuantConfig
 from qat.errors import QatError, QatWarning
-from qat.graph.executor import Evaluation, Executor
-from qat.graph.injection import executing
-from qat.graph.plan import Plan
-from qat.graph.planner import make_plan
-from qat.graph.ranges import Quantizer
-from qat.graph.recording import tensors_in, untouched
-from qat.graph.runtime import Runtime
-from qat.graph.scopes import Scope
-from qat.graph.weights import WeightQuantizer
+from qat.intercept.recording import tensors_in, untouched
+from qat.intercept.scopes import Scope
+from qat.planning.plan import Plan
+from qat.planning.planner import make_plan
+from qat.quantizers.ranges import Quantizer
+from qat.quantizers.weights import WeightQuantizer
 from qat.report.probes import Measuring, OnlySites, Recalibration
 from qat.report.statistics import Statistics, in_decibels
+from qat.simulation.core import Simulation
+from qat.simulation.executor import Evaluation, Executor
+from qat.simulation.injection import executing
 
 Mode = Callable[[Scope], Executor]
 
@@ -57,18 +57,18 @@ class Distance:
 class Bench:
     """Measures on all batches once, and keeps the first few for the many passes that follow."""
 
-    def __init__(self, runtime: Runtime, run: Callable[[Any], Any], batches: Iterable[Any]) -> None:
-        self._own, self._run = runtime, run
-        self.runtime = self._twin(runtime.config, runtime.plan)
-        self._copy_ranges(self.runtime, self.runtime.quantizers)
+    def __init__(self, simulation: Simulation, run: Callable[[Any], Any], batches: Iterable[Any]) -> None:
+        self._own, self._run = simulation, run
+        self.simulation = self._twin(simulation.config, simulation.plan)
+        self._copy_ranges(self.simulation, self.simulation.quantizers)
         self.statistics: dict[str, Statistics] = {}
         self.batches = 0
         self._kept: list[tuple[Any, list[Tensor]]] = []
         overall = Distance()
         self.baseline: float | None = None  # on the kept batches, which is what trials compare with
         for batch in batches:
-            exact = self._outputs(partial(OnlySites, self.runtime, sites=()), batch)
-            overall.add(exact, self._outputs(partial(Measuring, self.runtime, found=self.statistics), batch))
+            exact = self._outputs(partial(OnlySites, self.simulation, sites=()), batch)
+            overall.add(exact, self._outputs(partial(Measuring, self.simulation, found=self.statistics), batch))
             self.batches += 1
             if self.batches <= _KEPT_BATCHES:
                 self._kept.append((_copied(batch), exact))
@@ -88,12 +88,12 @@ class Bench:
         twin = self._twin(config, make_plan(self._own.flow, config))
         same = {planned for planned in self._own.plan.quantizers if planned.name not in recalibrated}
         fresh = {q for q in twin.quantizers if q.plan not in same and q.table is not None and not q.table.is_fixed}
-        if fresh - {weight for weight in twin.weights if weight.read_at_step}:
+        if fresh - {weight for weight in twin.quantizers.weights if weight.read_at_step}:
             for batch, _ in self._kept:
                 self._outputs(partial(Recalibration, twin, fresh=fresh), batch)
         # Not `restart_ranges`: it reduces over ranks, and a report may be made on one of them.
-        tables = [table for table in twin.tables if any(quantizer.table is table for quantizer in fresh)]
-        twin.read_weights(tables)
+        tables = [table for table in twin.quantizers.tables if any(quantizer.table is table for quantizer in fresh)]
+        twin.quantizers.read_weights(tables)
         for table in tables:
             table.restart()
         self._copy_ranges(twin, [quantizer for quantizer in twin.quantizers if quantizer.plan in same])
@@ -102,19 +102,19 @@ class Bench:
         except QatError:
             return None  # the other grids led into a branch that calibration, which runs in float, did not reach
 
-    def _twin(self, config: QuantConfig, plan: Plan) -> Runtime:
-        twin = Runtime(self._own.model, replace(config, strict=False, methods=Methods()), self._own.flow, plan)
-        twin.read_gains()
+    def _twin(self, config: QuantConfig, plan: Plan) -> Simulation:
+        twin = Simulation(self._own.model, replace(config, strict=False, methods=Methods()), self._own.flow, plan, None)
+        twin.quantizers.read_gains()
         return twin
 
-    def _copy_ranges(self, twin: Runtime, quantizers: list[Quantizer]) -> None:
+    def _copy_ranges(self, twin: Simulation, quantizers: Iterable[Quantizer]) -> None:
         own = {quantizer.plan: quantizer for quantizer in self._own.quantizers}
         for quantizer in quantizers:
             source = own[quantizer.plan]
             quantizer.take_over(source)
             if isinstance(quantizer, WeightQuantizer) and isinstance(source, WeightQuantizer):
                 quantizer.bias_correction = source.bias_correction
-        twin.read_known()
+        twin.quantizers.read_known()
 
     def _outputs(self, mode: Mode, batch: Any) -> list[Tensor]:
         """What the run returns or, if that is a loss or nothing, what its last module call did."""
@@ -126,7 +126,7 @@ class Bench:
 
         def begin(scope: Scope) -> Executor:
             call = mode(scope)
-            call.owner = scope.owner  # the modules know only the model's own runtime
+            call.owner = scope.owner  # the modules know only the model's own simulation
             if not scope.is_loss:
                 call.leave = keep  # type: ignore[method-assign]
             return call

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypedDict
 
+from qat.methods.history import Course
+
 # A histogram lays its bins over a quantizer's own range, with a margin on both sides for what is clipped.
 INNER_BINS = 48
 MARGIN_BINS = 8
@@ -58,14 +60,6 @@ class Histogram(NamedTuple):
     counts: list[int]  # of the non-zero values
     least: float
     greatest: float
-
-
-class Course(NamedTuple):
-    """One quantizer's range over training."""
-
-    steps: list[int]
-    low: list[float]
-    high: list[float]
 
 
 @dataclass

@@ -1,33 +1,25 @@
-"""Reads from a runtime what is quantized, on which grid, and what stays in float."""
+"""Reads from a simulation what is quantized, on which grid, and what stays in float."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Literal
 
-from torch import Tensor
-
-from qat.config import Spec
-from qat.graph.plan import SitePlan
-from qat.graph.ranges import Quantizer
-from qat.graph.runtime import Runtime
-from qat.graph.sites import UNPLANNED, Site
-from qat.graph.weights import WeightQuantizer
+from qat.observers.mapping import limits
+from qat.planning.plan import SitePlan
+from qat.quantizers.ranges import Quantizer
+from qat.quantizers.weights import WeightQuantizer
 from qat.report.contents import FloatRow, SiteRow
+from qat.simulation.core import Simulation
+from qat.simulation.sites import UNPLANNED, Site
 
 ROOT = "(model)"  # the layer of the ops in the model's own forward
 _PER = {"tensor": "", "channel": " per channel", "token": " per token"}
 
 
-def limits(spec: Spec, scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
-    """The values of the lowest and the highest code."""
-    origin = offset + spec.zero_point_shift
-    return (origin + spec.qmin) * scale, (origin + spec.qmax) * scale
-
-
-def leaders(runtime: Runtime) -> list[SitePlan]:
+def leaders(simulation: Simulation) -> list[SitePlan]:
     """For each site, the first op of the group that it is fused into: a convolution, for its BatchNorm and ReLU."""
-    sites = runtime.plan.sites
+    sites = simulation.plan.sites
     before = {site.fused_with: index for index, site in enumerate(sites) if site.fused_with is not None}
     found = []
     for index in range(len(sites)):
@@ -37,19 +29,19 @@ def leaders(runtime: Runtime) -> list[SitePlan]:
     return found
 
 
-def module_of(runtime: Runtime, site: SitePlan) -> str:
-    return runtime.flow.nodes[site.node].path
+def module_of(simulation: Simulation, site: SitePlan) -> str:
+    return simulation.flow.nodes[site.node].path
 
 
-def site_rows(runtime: Runtime) -> list[SiteRow]:
+def site_rows(simulation: Simulation) -> list[SiteRow]:
     rows = []
-    for site, leader in zip(runtime.sites.all, leaders(runtime), strict=True):
+    for site, leader in zip(simulation.sites.all, leaders(simulation), strict=True):
         if site.is_float:
             continue
-        for tensor, quantizer, note in _tensors(runtime, site):
+        for tensor, quantizer, note in _tensors(simulation, site):
             row = SiteRow(
                 site=site.name,
-                layer=module_of(runtime, leader) or ROOT,
+                layer=module_of(simulation, leader) or ROOT,
                 op=site.plan.kind,
                 tensor=tensor,
                 quantizer=None,
@@ -72,7 +64,7 @@ def site_rows(runtime: Runtime) -> list[SiteRow]:
 
 
 def _tensors(
-    runtime: Runtime, site: Site
+    simulation: Simulation, site: Site
 ) -> Iterator[tuple[Literal["input", "weight", "output"], Quantizer | None, str]]:
     plan = site.plan
     for _, quantizer in site.inputs:
@@ -81,19 +73,19 @@ def _tensors(
         notes = [weight.name] if len(site.weights) > 1 else []
         notes += ["BatchNorm folded in"] * (weight.norm is not None) + ["int32 bias"] * (site.input_grid is not None)
         yield "weight", weight, ", ".join(notes)
-    output = site.output if plan.keeps is None else runtime.quantizers[plan.keeps]
+    output = site.output if plan.keeps is None else simulation.quantizers[plan.keeps]
     if output is not None:
         yield "output", output, "" if output.name == site.name else f"on the grid of {output.name}"
     elif plan.fused_with is None:
-        yield "output", None, _why_float(runtime, plan)
+        yield "output", None, _why_float(simulation, plan)
     elif not (site.inputs or site.weights):
-        yield "output", None, f"quantized after {runtime.plan.sites[plan.fused_with].name}"
+        yield "output", None, f"quantized after {simulation.plan.sites[plan.fused_with].name}"
 
 
-def _why_float(runtime: Runtime, plan: SitePlan) -> str:
-    if runtime.config.resolve(module_of(runtime, plan), plan.kind).output_activation is None:
+def _why_float(simulation: Simulation, plan: SitePlan) -> str:
+    if simulation.config.resolve(module_of(simulation, plan), plan.kind).output_activation is None:
         return "the config gives it no quantizer"
-    return "what reads it runs in float" if runtime.config.follows_runtime else "holds masked scores"
+    return "what reads it runs in float" if simulation.config.follows_runtime else "holds masked scores"
 
 
 def _add_grid(row: SiteRow, site: Site, quantizer: Quantizer) -> None:
@@ -131,15 +123,15 @@ def _describe(quantizer: Quantizer) -> str:
     return f"{whole if is_whole else f'[{spec.qmin}, {spec.qmax}]'} {mapping}{per}{source}"
 
 
-def float_rows(runtime: Runtime, unplanned: dict[tuple[str, str, str], str]) -> list[FloatRow]:
-    reasons = runtime.plan.float_parameters
-    if not runtime.config.enabled:
-        reasons = {name: "the precision is float" for name, _ in runtime.model.named_parameters()}
+def float_rows(simulation: Simulation, unplanned: dict[tuple[str, str, str], str]) -> list[FloatRow]:
+    reasons = simulation.plan.float_parameters
+    if not simulation.config.enabled:
+        reasons = {name: "the precision is float" for name, _ in simulation.model.named_parameters()}
     return [
         *(FloatRow(name=name, kind=key[1], reason=UNPLANNED, intended=False) for key, name in unplanned.items()),
         *(
             FloatRow(name=site.name, kind=site.kind, reason=site.float_reason, intended=site.intended)
-            for site in runtime.plan.sites
+            for site in simulation.plan.sites
             if site.float_reason is not None
         ),
         *(FloatRow(name=name, kind="parameter", reason=reason, intended=True) for name, reason in reasons.items()),

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from qat.graph.ops import Args, Kwargs
-from qat.graph.recording import tensors_in
+from qat.intercept.ops import Args, Kwargs
+from qat.intercept.recording import tensors_in
 
 
 class Decisions(TorchFunctionMode):

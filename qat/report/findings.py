@@ -32,10 +32,10 @@ def find(case: Case, bench: Bench | None) -> list[Finding]:
             if not symptom.severe:
                 repeated = [tuple(finding["overrides"]) for finding in offered if finding["overrides"]]
                 symptom.remedies[:] = [remedy for remedy in symptom.remedies if remedy.overrides not in repeated]
-            remedy, after = _best_remedy(case.runtime.config, symptom, bench)
+            remedy, after = _best_remedy(case.simulation.config, symptom, bench)
             gain = 0.0 if before is None or after is None else after - before
             if symptom.severe or gain >= _LEAST_GAIN_DB:
-                advice = remedy.advice + overrides.cost(case.runtime, remedy.overrides)
+                advice = remedy.advice + overrides.cost(case.simulation, remedy.overrides)
                 finding = _finding(symptom.kind, symptom.names, symptom.message, advice)
                 finding.update({"overrides": list(remedy.overrides), "sqnr_before": before, "sqnr_after": after})
                 ranked.append((symptom.severe, gain, finding))
@@ -76,8 +76,8 @@ def _finding(kind: str, names: list[str], message: str, fix: str) -> Finding:
 
 def _set_up_faults(case: Case) -> Iterator[Finding]:
     """What no override mends."""
-    runtime, contents = case.runtime, case.contents
-    if runtime.config.enabled and not runtime.enabled:
+    simulation, contents = case.simulation, case.contents
+    if simulation.config.enabled and not simulation.enabled:
         message = "Quantization is switched off, as in a float warm-up. This report shows the model with it on."
         yield _finding("switched_off", [], message, "Use a checkpoint from after schedule.start.")
     for reason, rows in contents.floats_by_reason().items():
@@ -85,15 +85,15 @@ def _set_up_faults(case: Case) -> Iterator[Finding]:
             message = f"{counted(len(names), 'op')} ran in float by accident: {some(names)}."
             yield _finding("float", names, message, f"Reason: {reason}.")
     # A train-only branch has no range after calibration, and needs none.
-    nodes = runtime.flow.nodes
-    deployed = {site.name for site in runtime.plan.sites if nodes[site.node].in_eval}
-    unknown = {quantizer.name for quantizer in runtime.quantizers if not quantizer.ready}
+    nodes = simulation.flow.nodes
+    deployed = {site.name for site in simulation.plan.sites if nodes[site.node].in_eval}
+    unknown = {quantizer.name for quantizer in simulation.quantizers if not quantizer.ready}
     used = dict.fromkeys(row["quantizer"] for row in contents.sites if row["site"] in deployed)
     if names := [name for name in used if name is not None and name in unknown]:
         message = f"No range is known yet for {some(names)}."
         yield _finding("no_range", names, message, "Call qat.calibrate with data that reaches them, or train.")
     met = [name for name, found in case.statistics.items() if found.nonfinite]
-    if names := list(dict.fromkeys([*met, *runtime.nonfinite_steps()])):
+    if names := list(dict.fromkeys([*met, *simulation.quantizers.nonfinite_steps()])):
         message = f"NaN or infinite values reached {some(names)}. Ranges and figures leave them out."
         yield _finding("nonfinite", names, message, "Look for their source in the data, or before the first of these.")
     if contents.batches and contents.sites and contents.sqnr is None:

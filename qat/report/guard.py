@@ -14,21 +14,22 @@ import torch
 from torch import Tensor, nn
 
 from qat.errors import QatError, QatWarning
-from qat.graph import distributed, ops
-from qat.graph.executor import Evaluation
-from qat.graph.injection import Run, executing
-from qat.graph.planner import make_plan
-from qat.graph.ranges import Quantizer
-from qat.graph.recording import untouched
-from qat.graph.runtime import Runtime
-from qat.graph.scopes import Scope
-from qat.graph.sites import Site
-from qat.graph.weights import WeightQuantizer
+from qat.intercept import ops
+from qat.intercept.recording import untouched
+from qat.intercept.scopes import Scope
+from qat.planning.planner import make_plan
+from qat.quantizers import distributed
+from qat.quantizers.ranges import Quantizer
+from qat.quantizers.weights import WeightQuantizer
 from qat.report import overrides
 from qat.report.bench import float_outputs
 from qat.report.decisions import Decisions
 from qat.report.statistics import in_decibels
 from qat.report.text import counted, decibels, some
+from qat.simulation.core import Simulation
+from qat.simulation.executor import Evaluation
+from qat.simulation.injection import Run, executing
+from qat.simulation.sites import Site
 
 logger = logging.getLogger("qat")
 
@@ -41,47 +42,47 @@ _MOST_RULES = 12
 class Guard:
     """Make it while the weights are still float, and `check` once calibration is over. All ranks must do both."""
 
-    def __init__(self, runtime: Runtime, run: Run | None) -> None:
-        self.runtime, self.run, self.decisions = runtime, run, Decisions()
+    def __init__(self, simulation: Simulation, run: Run | None) -> None:
+        self.simulation, self.run, self.decisions = simulation, run, Decisions()
         self.damage: dict[Quantizer, float] = {}
         self.exact: list[Tensor] = []
         try:
-            self.exact = self._outputs(set(runtime.quantizers))
+            self.exact = self._outputs(set(simulation.quantizers))
         except Exception as error:
             logger.warning("The first batch cannot run again (%r), so calibration's result is not checked.", error)
             self.run = None
 
     def check(self) -> None:
-        runtime = self.runtime
+        simulation = self.simulation
         sqnr = self._sqnr(())
         if sqnr >= WRECKED_DB:
             return
-        if self._sqnr(runtime.quantizers, measures=True) >= _MENDED_DB:
+        if self._sqnr(simulation.quantizers, measures=True) >= _MENDED_DB:
             cause = self._blame()
-        elif runtime.config.methods.compensate:
+        elif simulation.config.methods.compensate:
             cause = "The rounded weights are at fault. Start again from the float ones, with more weight.bits."
         else:
             logger.warning("The float model gives other outputs each time, so calibration's result is not checked.")
             return
         message = (
-            f"As {runtime.config.name}, this model's outputs are far from its float ones: {decibels(sqnr)} of signal "
-            f"over noise on the first batch. {cause}"
+            f"As {simulation.config.name}, this model's outputs are far from its float ones: {decibels(sqnr)} of "
+            f"signal over noise on the first batch. {cause}"
         )
-        if runtime.config.strict:
+        if simulation.config.strict:
             raise QatError(message)
         warnings.warn(message, QatWarning, stacklevel=3)
 
     def _blame(self) -> str:
         """Find how few of the most damaged tensors must be in float for the outputs to come back."""
-        quantizers = self.runtime.quantizers
+        quantizers = self.simulation.quantizers
         damage = distributed.from_all_ranks([self.damage.get(quantizer, 0.0) for quantizer in quantizers])
         totals = dict(zip(quantizers, map(sum, zip(*damage, strict=True)), strict=True))
         ranked = sorted(quantizers, key=totals.__getitem__, reverse=True)
         count = bisect_left(range(len(ranked)), True, lo=1, key=lambda n: self._sqnr(ranked[:n]) >= _MENDED_DB)
         culprits = ranked[:count]
-        remedy = _remedy(self.runtime, culprits)
+        remedy = _remedy(self.simulation, culprits)
         advice = f"Give them more room with the override {remedy}, or train" if remedy else "Train"
-        cost = overrides.cost(self.runtime, [remedy] if remedy else [])
+        cost = overrides.cost(self.simulation, [remedy] if remedy else [])
         return (
             f"They come back with {counted(count, 'tensor')} in float: {some([q.name for q in culprits], 5)}. "
             f"{advice} to win back what can be.{cost} qat.report(model, batches) tells more."
@@ -96,13 +97,13 @@ class Guard:
     def _outputs(self, spared: set[Quantizer], measures: bool = False) -> list[Tensor]:
         if self.run is None:
             return []
-        runtime, outputs = self.runtime, list[Tensor]()
-        spared |= {quantizer for quantizer in runtime.quantizers if not quantizer.ready}
+        simulation, outputs = self.simulation, list[Tensor]()
+        spared |= {quantizer for quantizer in simulation.quantizers if not quantizer.ready}
 
         def begin(scope: Scope) -> _Pass:
-            return _Pass(runtime, scope, spared, self.decisions, outputs, self.damage if measures else None)
+            return _Pass(simulation, scope, spared, self.decisions, outputs, self.damage if measures else None)
 
-        with untouched(runtime.model, training=False), executing(runtime, begin), self.decisions:
+        with untouched(simulation.model, training=False), executing(simulation, begin), self.decisions:
             self.run()
         return outputs
 
@@ -112,14 +113,14 @@ class _Pass(Evaluation):
 
     def __init__(
         self,
-        runtime: Runtime,
+        simulation: Simulation,
         scope: Scope,
         spared: set[Quantizer],
         decisions: Decisions,
         outputs: list[Tensor],
         damage: dict[Quantizer, float] | None,
     ) -> None:
-        super().__init__(runtime, scope)
+        super().__init__(simulation, scope)
         self.spared, self.decisions, self.outputs, self.damage = spared, decisions, outputs, damage
         self.is_loss = scope.is_loss
         self.last_layer: Any = None
@@ -183,22 +184,22 @@ def _closeness(exact: Tensor, output: Tensor) -> float:
     return min((in_decibels(signal**2, noise**2) for signal, noise in powers if signal), default=math.inf)
 
 
-def _remedy(runtime: Runtime, culprits: list[Quantizer]) -> str | None:
+def _remedy(simulation: Simulation, culprits: list[Quantizer]) -> str | None:
     """An override that the target takes, and that gives these tensors more bits or leaves them in float."""
-    config = runtime.config
+    config = simulation.config
     weights = [quantizer for quantizer in culprits if isinstance(quantizer, WeightQuantizer)]
     if config.placement == "every_op":
-        placed = make_plan(runtime.flow, replace(config, placement="runtime"))
+        placed = make_plan(simulation.flow, replace(config, placement="runtime"))
         if culprits[0].name not in {planned.name for planned in placed.quantizers}:
             return "placement=runtime"
-    chosen = {runtime.quantizers.index(quantizer) for quantizer in culprits}
-    sites = [s for s in runtime.plan.sites if chosen & {s.output, *s.inputs.values(), *s.weights.values()}]
+    chosen = {simulation.quantizers.index(quantizer) for quantizer in culprits}
+    sites = [s for s in simulation.plan.sites if chosen & {s.output, *s.inputs.values(), *s.weights.values()}]
     is_narrow = any(weight.spec.bits < 8 for weight in weights)
-    skip = overrides.rules(runtime, (sites, {"skip": True}))
+    skip = overrides.rules(simulation, (sites, {"skip": True}))
     if len(sites) > _MOST_RULES:
         choices = ["weight.bits=8"] * is_narrow + ["activation.bits=16", "activation=null"] * (weights != culprits)
     elif 2 * len(weights) > len(culprits):
-        choices = [overrides.rules(runtime, (sites, {"weight": {"bits": 8}}))] * is_narrow + [skip]
+        choices = [overrides.rules(simulation, (sites, {"weight": {"bits": 8}}))] * is_narrow + [skip]
     else:
-        choices = [overrides.activation_bits(runtime, sites, 16), skip]
+        choices = [overrides.activation_bits(simulation, sites, 16), skip]
     return next((choice for choice in choices if overrides.applied(config, [choice]) not in (None, config)), None)

@@ -9,13 +9,13 @@ from typing import Any
 
 from qat.config import QuantConfig, get_config
 from qat.errors import ConfigError
-from qat.graph import scopes
-from qat.graph.placement import integer_layers
-from qat.graph.plan import SitePlan
-from qat.graph.planner import make_plan
-from qat.graph.runtime import Runtime
+from qat.intercept import scopes
+from qat.planning.placement import integer_layers
+from qat.planning.plan import SitePlan
+from qat.planning.planner import make_plan
 from qat.report.coverage import leaders, module_of
 from qat.report.text import counted
+from qat.simulation.core import Simulation
 
 _INLINE_RULES = 4
 
@@ -32,40 +32,42 @@ def applied(config: QuantConfig, overrides: Sequence[str]) -> QuantConfig | None
         logger.disabled = disabled
 
 
-def rules(runtime: Runtime, *changes: tuple[Iterable[SitePlan], dict[str, Any]]) -> str:
+def rules(simulation: Simulation, *changes: tuple[Iterable[SitePlan], dict[str, Any]]) -> str:
     """One `rules=` override that gives each group of sites its settings."""
     # A second `rules=` on a command line replaces the first, so it repeats those. Long lists come from files, and stay.
-    given = runtime.config.rules
+    given = simulation.config.rules
     written = [rule.to_dict() for rule in given] if len(given) <= _INLINE_RULES else []
-    written += [{**chosen, **settings} for sites, settings in changes for chosen in _selections(runtime, sites)]
+    written += [{**chosen, **settings} for sites, settings in changes for chosen in _selections(simulation, sites)]
     return f"rules={_literal(written)}"
 
 
-def activation_bits(runtime: Runtime, sites: Iterable[SitePlan], bits: int) -> str:
+def activation_bits(simulation: Simulation, sites: Iterable[SitePlan], bits: int) -> str:
     """Widen the sites' activations. Their readers must take the wider grid too, or they would round again."""
-    users, by_node = runtime.flow.users(), {site.node: site for site in runtime.plan.sites}
+    users, by_node = simulation.flow.users(), {site.node: site for site in simulation.plan.sites}
     widened, readers = list(sites), []
     nodes = {site.node for site in widened}
     for site in widened:  # grows by the ops that pass a grid on
         for user in (by_node[key] for key in users.get(site.node, ()) if key not in nodes):
-            if user.keeps is not None or (site.fused_with is not None and user is runtime.plan.sites[site.fused_with]):
+            if user.keeps is not None or (
+                site.fused_with is not None and user is simulation.plan.sites[site.fused_with]
+            ):
                 widened.append(user)
                 nodes.add(user.node)
             elif user.float_reason is None:
                 readers.append(user)
-    config = runtime.config
+    config = simulation.config
     part = "input_activation" if config.input_activation and not config.output_activation else "activation"
     readers = [site for site in readers if site.node not in nodes]
-    return rules(runtime, (widened, {part: {"bits": bits}}), (readers, {"input_activation": {"bits": bits}}))
+    return rules(simulation, (widened, {part: {"bits": bits}}), (readers, {"input_activation": {"bits": bits}}))
 
 
-def _selections(runtime: Runtime, sites: Iterable[SitePlan]) -> list[dict[str, Any]]:
+def _selections(simulation: Simulation, sites: Iterable[SitePlan]) -> list[dict[str, Any]]:
     """A pattern also covers all below its module, so an op between submodules needs its kind as well."""
-    modules = dict(scopes.named_scopes(runtime.model))
-    leader_of = {site.node: leader for site, leader in zip(runtime.plan.sites, leaders(runtime), strict=True)}
+    modules = dict(scopes.named_scopes(simulation.model))
+    leader_of = {site.node: leader for site, leader in zip(simulation.plan.sites, leaders(simulation), strict=True)}
     groups: dict[str, dict[str, None]] = {}
     for site in (leader_of[site.node] for site in sites):
-        path = module_of(runtime, site)
+        path = module_of(simulation, site)
         is_leaf = path and next(modules[path].children(), None) is None
         # Any sign that means something to a pattern, to Hydra or to a shell becomes a wildcard.
         groups.setdefault("" if is_leaf else site.kind, {})[re.sub(r"[^\w.-]", "?", path)] = None
@@ -73,12 +75,12 @@ def _selections(runtime: Runtime, sites: Iterable[SitePlan]) -> list[dict[str, A
     return [{key: value for key, value in selection.items() if value} for selection in selections]
 
 
-def cost(runtime: Runtime, overrides: Sequence[str]) -> str:
+def cost(simulation: Simulation, overrides: Sequence[str]) -> str:
     """A sentence to append to advice that would take layers from a CPU target's integer kernels."""
-    changed = applied(runtime.config, overrides)
+    changed = applied(simulation.config, overrides)
     if changed is None or not changed.target.kernels:
         return ""
-    lost = integer_layers(runtime.plan) - integer_layers(make_plan(runtime.flow, changed))
+    lost = integer_layers(simulation.plan) - integer_layers(make_plan(simulation.flow, changed))
     return f" That costs speed: on a CPU, {counted(len(lost), 'more layer')} would run in float." if lost else ""
 
 

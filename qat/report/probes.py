@@ -1,4 +1,4 @@
-"""The modes in which a report runs a model. Each computes with a twin of the runtime, never with the model's own."""
+"""The modes in which a report runs a model. Each computes with a twin of the simulation, never with the model's own."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ from typing import Any
 
 from torch import Tensor
 
-from qat.graph import ops
-from qat.graph.executor import Calibration, Evaluation
-from qat.graph.ranges import Parameters, Quantizer
-from qat.graph.runtime import Runtime
-from qat.graph.scopes import Scope
-from qat.graph.sites import Site
-from qat.graph.weights import WeightQuantizer
+from qat.intercept import ops
+from qat.intercept.scopes import Scope
+from qat.quantizers.ranges import Parameters, Quantizer
+from qat.quantizers.weights import WeightQuantizer
 from qat.report.statistics import Statistics
+from qat.simulation.core import Simulation
+from qat.simulation.executor import Calibration, Evaluation
+from qat.simulation.sites import Site
 
 
 class Measuring(Evaluation):
     """Eval mode, which also keeps the statistics of each quantizer."""
 
-    def __init__(self, runtime: Runtime, scope: Scope, found: dict[str, Statistics]) -> None:
-        super().__init__(runtime, scope)
+    def __init__(self, simulation: Simulation, scope: Scope, found: dict[str, Statistics]) -> None:
+        super().__init__(simulation, scope)
         self.found = found
 
     def _statistics(self, quantizer: Quantizer) -> Statistics:
@@ -48,8 +48,8 @@ class Measuring(Evaluation):
 class OnlySites(Evaluation):
     """Quantizes the given sites, and runs the others in float."""
 
-    def __init__(self, runtime: Runtime, scope: Scope, sites: Container[Site]) -> None:
-        super().__init__(runtime, scope)
+    def __init__(self, simulation: Simulation, scope: Scope, sites: Container[Site]) -> None:
+        super().__init__(simulation, scope)
         self.chosen = sites
 
     def run_site(
@@ -92,8 +92,8 @@ class OnlyActivations(_FloatBiases):
 class Recalibration(Calibration):
     """Observes only the activations that need a new range."""
 
-    def __init__(self, runtime: Runtime, scope: Scope, fresh: Container[Quantizer]) -> None:
-        super().__init__(runtime, scope)
+    def __init__(self, simulation: Simulation, scope: Scope, fresh: Container[Quantizer]) -> None:
+        super().__init__(simulation, scope)
         self.fresh = fresh
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:

@@ -5,39 +5,39 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from qat.graph.runtime import Runtime
-from qat.graph.sites import Site
 from qat.report.bench import Bench
 from qat.report.contents import LayerRow
 from qat.report.coverage import ROOT, leaders, module_of
 from qat.report.probes import OnlyActivations, OnlySites, OnlyWeights
+from qat.simulation.core import Simulation
+from qat.simulation.sites import Site
 
 
-def sites_by_layer(runtime: Runtime) -> dict[str, list[Site]]:
+def sites_by_layer(simulation: Simulation) -> dict[str, list[Site]]:
     """A layer is the ops of one module's own forward, with those that are fused into them."""
     layers: dict[str, list[Site]] = {}
-    for site, leader in zip(runtime.sites.all, leaders(runtime), strict=True):
+    for site, leader in zip(simulation.sites.all, leaders(simulation), strict=True):
         if site.inputs or site.weights or site.output or site.folded_into:
-            layers.setdefault(module_of(runtime, leader) or ROOT, []).append(site)
+            layers.setdefault(module_of(simulation, leader) or ROOT, []).append(site)
     return layers
 
 
 def by_part(bench: Bench) -> dict[str, float]:
-    runtime = bench.runtime
-    if not 0 < len(runtime.weights) < len(runtime.quantizers):
+    simulation = bench.simulation
+    if not 0 < len(simulation.quantizers.weights) < len(simulation.quantizers):
         return {}
     modes = {"weights": OnlyWeights, "activations": OnlyActivations}
-    found = {part: bench.compare(partial(mode, runtime)) for part, mode in modes.items()}
+    found = {part: bench.compare(partial(mode, simulation)) for part, mode in modes.items()}
     return {part: sqnr for part, sqnr in found.items() if sqnr is not None}
 
 
 def by_layer(bench: Bench, passes: int) -> list[LayerRow]:
     """One pass a layer or, if `passes` are too few, half for groups of neighbours and half to split the worst."""
-    sites = sites_by_layer(bench.runtime)
+    sites = sites_by_layer(bench.simulation)
 
     def measure(names: list[str]) -> float | None:
         chosen = {site for name in names for site in sites[name]}
-        return bench.compare(partial(OnlySites, bench.runtime, sites=chosen), batches=1)
+        return bench.compare(partial(OnlySites, bench.simulation, sites=chosen), batches=1)
 
     layers = [name for name in sites if any(_ran(bench, site) for site in sites[name])]
     if not layers or not passes or bench.sqnr is None:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from qat.backends.grid import split_blocks
-from qat.graph.executor import apply_grid
-from qat.graph.ranges import Parameters, Quantizer
-from qat.graph.weights import WeightQuantizer
+from qat.quantizers.ranges import Parameters, Quantizer
+from qat.quantizers.weights import WeightQuantizer
 from qat.report.contents import INNER_BINS, MARGIN_BINS, Histogram
+from qat.simulation.executor import apply_grid
 
 _BINS = INNER_BINS + 2 * MARGIN_BINS
 _CHUNK = 2**22  # values; a language model's logits are too large to copy several times

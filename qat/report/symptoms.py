@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from qat.graph.plan import SitePlan
-from qat.graph.runtime import Runtime
-from qat.graph.weights import WeightQuantizer
+from qat.planning.plan import SitePlan
+from qat.quantizers.weights import WeightQuantizer
 from qat.report import overrides
 from qat.report.contents import Contents, SiteRow
 from qat.report.sensitivity import sites_by_layer
 from qat.report.statistics import Statistics
 from qat.report.text import counted, decibels, interval, percent, some
+from qat.simulation.core import Simulation
 
 _ABSURD = 1e6  # no healthy activation is this large
 _PROBABILITIES = ("softmax", "sigmoid", "exp")  # most of their values are meant to be near zero
@@ -41,14 +41,14 @@ class Symptom(NamedTuple):
 class Case:
     """What is known of a model."""
 
-    runtime: Runtime
+    simulation: Simulation
     contents: Contents
     statistics: dict[str, Statistics]
     explained: set[str] = field(default_factory=set)  # layers that a finding already covers
 
     def stored(self, *tensors: str) -> list[SiteRow]:
         """The first row of each quantizer whose range comes from an observer."""
-        names = {q.name for q in self.runtime.quantizers if q.ready and q.table is not None and not q.table.is_fixed}
+        names = {q.name for q in self.simulation.quantizers if q.ready and q.table is not None and not q.table.is_fixed}
         first = {row["quantizer"]: row for row in reversed(self.contents.sites)}
         return [
             row
@@ -62,7 +62,7 @@ class Case:
 
     def sites(self, rows: list[SiteRow]) -> list[SitePlan]:
         names = {row["site"] for row in rows}
-        return [site for site in self.runtime.plan.sites if site.name in names]
+        return [site for site in self.simulation.plan.sites if site.name in names]
 
     def recalibration(self, rows: list[SiteRow]) -> Iterator[Remedy]:
         # After training it would bring the output closer to float, but undo what the weights have adapted to.
@@ -72,8 +72,8 @@ class Case:
     def setting(self, advice: str, part: str, rows: list[SiteRow], **settings: Any) -> Iterator[Remedy]:
         """Change the whole model; or else these sites, since a rule may give them another value."""
         yield Remedy(advice, tuple(f"{part}.{key}={value}" for key, value in settings.items()))
-        if self.runtime.config.rules:
-            yield Remedy(advice, (overrides.rules(self.runtime, (self.sites(rows), {part: settings})),))
+        if self.simulation.config.rules:
+            yield Remedy(advice, (overrides.rules(self.simulation, (self.sites(rows), {part: settings})),))
 
 
 def _name(row: SiteRow) -> str:
@@ -125,7 +125,7 @@ def outliers(case: Case) -> Iterator[Symptom]:
         *case.setting(advice, "activation", rows, observer="histogram"),
         *case.setting(advice, "activation", rows, observer="percentile", percentile=99.9),
         *case.recalibration(rows),
-        Remedy(f"Give it {bits} bits.", (overrides.activation_bits(case.runtime, case.sites(rows[:4]), bits),)),
+        Remedy(f"Give it {bits} bits.", (overrides.activation_bits(case.simulation, case.sites(rows[:4]), bits),)),
     ]
     yield _symptom("outliers", rows, message, remedies, severe)
 
@@ -143,7 +143,7 @@ def lost_channels(case: Case) -> Iterator[Symptom]:
     message = (
         f"{count} of {channels} channels of {row['layer']} round to zero, because they share a range with larger ones."
     )
-    equalized = case.runtime.config.methods.equalize
+    equalized = case.simulation.config.methods.equalize
     advice = "Use per-channel weights" + ("." if equalized else ", or equalization (methods.equalize=true).")
     remedies = [
         *case.setting(advice, "weight", rows, granularity="channel"),
@@ -181,7 +181,7 @@ def clipping(case: Case) -> Iterator[Symptom]:
 def _more_weight_bits(case: Case, rows: list[SiteRow]) -> Iterator[Remedy]:
     bits = _least_bits(rows)
     if bits < 16:
-        override = overrides.rules(case.runtime, (case.sites(rows), {"weight": {"bits": _wider(bits)}}))
+        override = overrides.rules(case.simulation, (case.sites(rows), {"weight": {"bits": _wider(bits)}}))
         yield Remedy(f"Give these weights {_wider(bits)} bits.", (override,))
 
 
@@ -203,14 +203,14 @@ def sensitive_layers(case: Case) -> Iterator[Symptom]:
             ("Choose these weights' ranges by least error.", {"observer": "mse"}),
         ):
             if "observer" in settings or any("per tensor" in row["grid"] for row in weights):
-                override = overrides.rules(case.runtime, (case.sites(weights), {"weight": settings}))
+                override = overrides.rules(case.simulation, (case.sites(weights), {"weight": settings}))
                 remedies.append(Remedy(advice, (override,)))
         remedies += _more_weight_bits(case, weights)
     bits = _least_bits([row for row in rows if row["tensor"] != "weight"])
     if bits < 16:
-        layers = sites_by_layer(case.runtime)
+        layers = sites_by_layer(case.simulation)
         override = overrides.activation_bits(
-            case.runtime, [s.plan for name in names for s in layers[name]], _wider(bits)
+            case.simulation, [s.plan for name in names for s in layers[name]], _wider(bits)
         )
         remedies.append(Remedy(f"Give these activations {_wider(bits)} bits.", (override,)))
     figures = ", ".join(f"{row['layer']} ({decibels(row['sqnr'])} alone)" for row in worst)
@@ -219,10 +219,10 @@ def sensitive_layers(case: Case) -> Iterator[Symptom]:
 
 
 def coarse_grids(case: Case) -> Iterator[Symptom]:
-    contents, config = case.contents, case.runtime.config
+    contents, config = case.contents, case.simulation.config
     if contents.sqnr is None or contents.sqnr >= POOR_DB:
         return
-    parts = contents.sqnr_by_part or {"weights" if case.runtime.weights else "activations": contents.sqnr}
+    parts = contents.sqnr_by_part or {"weights" if case.simulation.quantizers.weights else "activations": contents.sqnr}
     worse = min(parts, key=parts.__getitem__)
     spec = config.weight if worse == "weights" else config.input_activation or config.output_activation
     if spec is None:

@@ -1,1 +1,1 @@
-"""The models, data and phases behind `qat-train`. Its interface is the command line and the files in `conf/`."""
+"""The built-in models and data that the files in `conf/` name."""

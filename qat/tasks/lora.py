@@ -8,7 +8,7 @@ from torch.nn.utils import parametrize
 
 from qat.config.rules import covers
 from qat.errors import ConfigError, QatError
-from qat.graph.scopes import scope_of
+from qat.intercept.scopes import scope_of
 from qat.tasks.checks import require_whole
 
 

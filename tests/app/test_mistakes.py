@@ -84,7 +84,7 @@ def test_a_damaged_checkpoint_is_named(capsys, finished):
 
 
 def test_a_missing_sweep_plugin_gives_the_install_command(capsys, monkeypatch):
-    monkeypatch.setattr("qat.tasks.arguments.find_spec", lambda name: None)
+    monkeypatch.setattr("qat.app.arguments.find_spec", lambda name: None)
     assert "lightning-qat[sweep]" in refused(capsys, "-m", "hydra/launcher=joblib")
 
 

@@ -13,10 +13,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from joblib.externals.loky import get_reusable_executor
 from PIL import Image
 
+from qat.app import arguments
+from qat.app.sweep_summary import summarize
 from qat.cli import main
 from qat.config import get_config
-from qat.tasks import arguments
-from qat.tasks.sweep_summary import summarize
 from tests.app.own import STOPPABLE, fits
 from tests.app.running import ROOT, TINY, assert_same_weights, results_in, train, weights_in
 

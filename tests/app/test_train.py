@@ -12,13 +12,13 @@ from safetensors.torch import save_file
 from torch.nn.utils import parametrizations, prune
 
 import qat
+from qat.app.measuring import stored_size
+from qat.app.scores import Headline
 from qat.cli import main
 from qat.tasks.classification import Classifier
 from qat.tasks.data import Digits
 from qat.tasks.lora import add_lora
-from qat.tasks.measuring import stored_size
 from qat.tasks.models import DepthwiseNet
-from qat.tasks.scores import Headline
 from tests.app.own import fits
 from tests.app.running import SHORT, TINY, assert_same_weights, refused, results_in, train, weights_in
 

@@ -11,8 +11,8 @@ from triton.backends.compiler import GPUTarget
 
 import qat
 from qat.backends import fused, quantize_dequantize
-from qat.backends.batches import BiasBatch, WeightBatch, rows_of
 from qat.backends.operands import Bias, Ranges
+from qat.backends.tensor_lists import BiasList, WeightList, rows_of
 from qat.backends.triton import kernels
 from qat.backends.triton.launch import Kernel
 from qat.config import Spec
@@ -35,7 +35,7 @@ def main():
     scale = torch.ones(64, 2, requires_grad=True)
     ranges = Ranges(Spec(), *torch.ones(5, 64), torch.zeros(2, 64))
     weight = torch.zeros(64, 256, requires_grad=True)
-    batch = WeightBatch(kernels, [rows_of(weight, (1, 256), 0, 0)] * 2, weight.dtype, weight.device)
+    batch = WeightList(kernels, [rows_of(weight, (1, 256), 0, 0)] * 2, weight.dtype, weight.device)
     outputs = [
         quantize_dequantize(x, scale, scale, -8, 7, (1, 32)),
         fused.activation(kernels, x, ranges, 0, learner=scale),
@@ -49,7 +49,7 @@ def main():
     sum(y.sum() for y in outputs).backward()
     kernels.observing(x.detach(), Ranges(Spec(), *torch.ones(5, 64, 2)), (1, 32))
     batch.observe([weight] * 2, ranges, ranges.scale)
-    BiasBatch(kernels, [Bias(64, scale, 0, 1)], weight.dtype, weight.device).quantize([weight[0]], scale, x.dtype)
+    BiasList(kernels, [Bias(64, scale, 0, 1)], weight.dtype, weight.device).quantize([weight[0]], scale, x.dtype)
     fused.observe(x, *ranges[3:6], 0, torch.zeros(1, 2048))
     kernels.commit(ranges, *ranges[3:5], torch.zeros(64, dtype=torch.bool), ranges.scale, 0.05, False)
     print(json.dumps(found))

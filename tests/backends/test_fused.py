@@ -5,12 +5,12 @@ import torch
 
 import qat
 from qat.backends import fused
-from qat.backends.batches import BiasBatch, WeightBatch, rows_of
 from qat.backends.operands import Bias, Ranges
+from qat.backends.tensor_lists import BiasList, WeightList, rows_of
 from qat.config import Spec
-from qat.graph.plan import QuantizerPlan
-from qat.graph.ranges import RangeTable
 from qat.observers.mapping import block_extrema, block_nonfinite, spec_qparams
+from qat.planning.plan import QuantizerPlan
+from qat.quantizers.ranges import RangeTable
 from tests.backends.oracle import DEVICE, FLOATS, expect, near_ties, same, sums_to
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot hold a grid", "ignore:All-NaN slice")
@@ -281,7 +281,7 @@ def test_a_batch_of_weights_equals_the_oracle(like, kind):
         first, channel = first + counts.numel(), channel + shape[0]
     dtype = torch.bfloat16 if kind == "groups" and qat.get_backend().name == "triton" else like.dtype
     batch, multipliers = (
-        WeightBatch(fused.kernels_for(like), members, like.dtype, like.device),
+        WeightList(fused.kernels_for(like), members, like.dtype, like.device),
         multipliers.to(like.device),
     )
 
@@ -309,14 +309,14 @@ def test_a_batch_of_weights_equals_the_oracle(like, kind):
 
 def test_a_nan_weight_is_reported_for_its_channel(like):
     ranges, weight = new_ranges(3, like.device), torch.tensor([[1, 2], [math.nan, 3], [math.inf, -math.inf]]).to(like)
-    batch = WeightBatch(fused.kernels_for(like), [rows_of(weight, (1, 2), 0, -1)], like.dtype, like.device)
+    batch = WeightList(fused.kernels_for(like), [rows_of(weight, (1, 2), 0, -1)], like.dtype, like.device)
     batch.observe([weight], ranges, ranges.scale)
     assert [t.tolist() for t in ranges[3:6]] == [[1, 3, math.inf], [2, 3, -math.inf], [0, 1, 1]]
 
 
 def test_a_weight_changed_before_its_backward_pass_raises(like):
     ranges, weight = new_ranges(1, like.device), torch.ones(2, 2).to(like).requires_grad_()
-    batch = WeightBatch(fused.kernels_for(like), [rows_of(weight, None, 0, -1)], like.dtype, like.device)
+    batch = WeightList(fused.kernels_for(like), [rows_of(weight, None, 0, -1)], like.dtype, like.device)
     (y,) = batch.quantize([weight], ranges, ranges.scale, like.dtype, None)
     weight.detach().mul_(100)
     with pytest.raises(qat.QatError, match="changed in place"):
@@ -334,7 +334,7 @@ def test_biases_land_on_their_int32_grids(like):
     weight_scale, input_scale = (torch.rand(size).to(like.device) * 0.1 + 0.01 for size in (601, 2))
     biases = [torch.randn(size).to(like).requires_grad_() for size in (600, 5)]
     members = [Bias(600, input_scale[0], 1, 1), Bias(5, input_scale[1], 0, 0)]
-    batch = BiasBatch(fused.kernels_for(like), members, like.dtype, like.device)
+    batch = BiasList(fused.kernels_for(like), members, like.dtype, like.device)
     scales = input_scale[0] * weight_scale[1:], input_scale[1] * weight_scale[0]
     for bias, y, scale in zip(biases, batch.quantize(biases, weight_scale, like.dtype), scales, strict=True):
         same(y, expect(bias, scale, torch.zeros(()), -(2**31), 2**31 - 1).values)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qat
-from qat.graph import runtime_of
+from qat.simulation.core import simulation_of
 
 
 class Residual(nn.Module):
@@ -111,10 +111,14 @@ def steps(model, x, deployed, output):
     Where that result stays in float, a step is what an activation's grid would have if it covered the result.
     """
     with torch.no_grad():
-        expected, runtime = model(x), runtime_of(model)
-    spec = runtime.config.output_activation
+        expected, simulation = model(x), simulation_of(model)
+    spec = simulation.config.output_activation
     span = expected.max().clamp(min=0) - expected.min().clamp(max=0)
-    step = runtime.ranges()[output].scale if output in runtime.ranges() else span / (spec.qmax - spec.qmin)
+    step = (
+        simulation.quantizers.ranges()[output].scale
+        if output in simulation.quantizers.ranges()
+        else span / (spec.qmax - spec.qmin)
+    )
     return round(float((expected - deployed).abs().max() / step))
 
 
@@ -131,7 +135,7 @@ def training_codes(model):
             return function(*args, **(kwargs or {}))
 
     twin = copy.deepcopy(model).train()
-    ranges = runtime_of(twin).ranges()
+    ranges = simulation_of(twin).quantizers.ranges()
     with Spy():
         twin(held_out(4))
     signs = [twin.stem[1].weight.sign(), twin.body[1].weight.sign(), torch.ones(10)]  # folding flips those channels

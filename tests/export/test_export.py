@@ -15,7 +15,7 @@ from torch import nn
 
 import qat
 from qat.export import formats, load_runner, onnx_qdq
-from qat.graph import runtime_of
+from qat.simulation.core import simulation_of
 from tests.export import nets
 
 
@@ -50,7 +50,7 @@ def test_a_bias_beyond_int32(tmp_path, precision, suffix):
     model[0].bias.data[0] = 500.0
     expected = model(x).detach()
     nets.calibrated(model, precision, x, "xnnpack" if suffix == "pte" else "onnx", ["placement=every_op"])
-    ranges = runtime_of(model).ranges()
+    ranges = simulation_of(model).quantizers.ranges()
     assert 500 / (ranges["0:linear.input"].scale * ranges["0.weight"].scale[0]) > 2**31
     (deployed,) = load_runner(qat.export(model, tmp_path / f"net.{suffix}", x).path)(x)
     assert nets.steps(model, x, deployed, "0:linear") <= 1

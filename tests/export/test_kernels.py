@@ -14,7 +14,7 @@ import qat
 from qat.errors import QatWarning
 from qat.export import speed
 from tests.export.nets import Attending, Mobile, calibrated, float_net, held_out
-from tests.graph.tools import Apply
+from tests.tools import Apply
 
 FLOAT_LAYERS = {"Conv", "FusedConv", "Gemm", "FusedGemm"}
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
-from qat.graph import runtime_of
+from qat.simulation.core import simulation_of
 
 # Spelled out, so that the tests do not depend on what the presets turn on.
 PLAIN = {"activation": {"bits": 8}, "weight": {"bits": 4, "mapping": "symmetric"}, "per_channel": True}
@@ -67,4 +67,4 @@ def train(model, batches, optimizer=None, first_step=0):
 
 
 def scales(model):
-    return {name: found.scale for name, found in runtime_of(model).ranges().items()}
+    return {name: found.scale for name, found in simulation_of(model).quantizers.ranges().items()}

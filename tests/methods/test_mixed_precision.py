@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
-from qat.graph import runtime_of
 from qat.methods import search_bits
+from qat.simulation.core import simulation_of
 from tests.methods.nets import Residual, calibrated, config, images, mlp, train
 
 
 def widths(model):
-    return {weight.name: weight.spec.bits for weight in runtime_of(model).weights}
+    return {weight.name: weight.spec.bits for weight in simulation_of(model).quantizers.weights}
 
 
 def test_sensitivity_is_what_calibration_of_that_layer_alone_gives():
@@ -47,7 +47,7 @@ def test_the_yaml_is_an_ordinary_precision_and_the_model_is_untouched(tmp_path):
     before = copy.deepcopy(model.state_dict())
     found = search_bits(model, config("methods.equalize=true", per_channel=False), images(1), max_bytes=120)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert runtime_of(model) is None and model.training
+    assert simulation_of(model) is None and model.training
     assert len(set(found.bits.values())) > 1 and all(name in str(found) for name in found.bits)
 
     found.save(tmp_path / "mixed.yaml")
@@ -88,7 +88,7 @@ def test_mistakes_are_named_and_leave_a_float_model(options, message):
     model = mlp(4, 4)
     with pytest.raises(qat.ConfigError, match=message):
         search_bits(model, config(), [torch.randn(2, 4)], **options)
-    assert runtime_of(model) is None
+    assert simulation_of(model) is None
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
@@ -100,7 +100,7 @@ def test_the_switch_gives_what_searching_first_does(per_channel):
     assert widths(calibrated(model, switched, batches)) == widths(expected)
     assert len(set(widths(model).values())) > 1
     for trained in (train(model, batches), qat.load(Residual(), model.state_dict())):
-        assert runtime_of(trained).config == replace(found.config, methods=runtime_of(trained).config.methods)
+        assert simulation_of(trained).config == replace(found.config, methods=simulation_of(trained).config.methods)
     assert torch.equal(trained.eval()(batches[0]), train(expected, batches).eval()(batches[0]))
 
 

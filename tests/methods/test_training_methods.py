@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import qat
-from qat.graph import runtime_of
 from qat.methods import reestimate_batchnorm, statistics
+from qat.simulation.core import simulation_of
 from tests.methods.nets import LEARNED, Residual, calibrated, config, images, mlp, scales, train
 
 WEIGHT_ONLY = "activation=null"
@@ -43,7 +43,7 @@ def test_scales_stay_positive_and_out_of_the_users_optimizer():
 
 def test_the_zero_point_after_a_relu_stays_at_the_end_of_the_grid():
     model = calibrated(Residual(), config(*LEARNED, "activation.bits=3", "methods.range_lr=0.3"), images())
-    ranges = runtime_of(train(model, images(10))).ranges()
+    ranges = simulation_of(train(model, images(10))).ranges()
     assert {found.zero_point.item() for name, found in ranges.items() if name.endswith("relu")} == {-4}
 
 

@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 import qat
 from qat.checkpoint import stored_config
-from qat.graph import runtime_of
+from qat.simulation.core import simulation_of
 from tests.released.make import GOLDEN, RUNS, STEPS, STOP, Task, fit, outputs
 
 EXPECTED = load_file(GOLDEN / "outputs.safetensors")
@@ -30,7 +30,7 @@ def test_a_run_resumes_under_its_own_arguments_and_ends_where_it_did(name):
     fit(task, qat.QuantizationAwareTraining(RUNS[name].config()), ckpt_path=path)
     assert_as_released(task, f"{name}/end")
     if name != "float":
-        assert runtime_of(task).plan == runtime_of(qat.load(Task(), path)).plan
+        assert simulation_of(task).plan == simulation_of(qat.load(Task(), path)).plan
 
 
 @pytest.mark.parametrize("options", [{}, {"requantize": True}])
@@ -44,7 +44,7 @@ def test_a_run_that_was_still_in_float_starts_when_it_was_going_to():
     task = Task()
     trainer = fit(task, qat.QuantizationAwareTraining(RUNS["warm-up"].config()), ckpt_path=GOLDEN / "warm-up.ckpt")
     assert STOP < trainer.global_step == STEPS
-    assert runtime_of(task).calibrated
+    assert simulation_of(task).quantizers.calibrated
 
 
 def test_another_precision_is_still_refused():

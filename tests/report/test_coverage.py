@@ -3,10 +3,10 @@ import torch
 from torch import nn
 
 import qat
-from qat.graph import runtime_of
-from qat.graph.planner import NEVER_RAN
-from tests.graph.zoo import build
+from qat.planning.planner import NEVER_RAN
+from qat.simulation.core import simulation_of
 from tests.report.models import config, mlp, quantized, row, vectors
+from tests.zoo import build
 
 
 class Odd(nn.Module):
@@ -29,7 +29,7 @@ def odd():
 def test_every_op_is_listed_once_as_quantized_or_float(name):
     model, inputs = build(name)
     model = quantized(model, config(), [inputs()])
-    report, plan = qat.report(model), runtime_of(model).plan
+    report, plan = qat.report(model), simulation_of(model).plan
     sites = {row["site"] for row in report.sites}
     floats = {row["name"] for row in report.floats if row["kind"] != "parameter"}
     assert sites | floats == {site.name for site in plan.sites} and not sites & floats
@@ -101,7 +101,7 @@ def test_the_float_precision_lists_every_parameter():
 
 def test_a_model_in_its_float_warm_up_says_so():
     model = quantized(mlp(), config(), vectors())
-    runtime_of(model).enabled = False
+    simulation_of(model).enabled = False
     assert qat.report(model).findings[0]["kind"] == "switched_off"
 
 

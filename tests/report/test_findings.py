@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import qat
-from tests.graph.zoo import sqnr
 from tests.report.models import PLAIN, config, mlp, quantized, train, uneven_channels, vectors
+from tests.zoo import sqnr
 
 
 def diagnose(exact, settings, batches, kind, unseen, calibration=None):

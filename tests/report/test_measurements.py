@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
-from qat.graph import runtime_of
-from tests.graph.zoo import build, output, sqnr
+from qat.simulation.core import simulation_of
 from tests.report.models import Residual, config, mlp, quantized, row, vectors
+from tests.zoo import build, output, sqnr
 
 
 def test_site_figures_agree_with_pytorchs_fake_quantizer():
@@ -76,7 +76,9 @@ def test_the_output_s_sqnr_counts_the_corrected_biases():
 
 def test_few_passes_still_find_the_worst_layer():
     exact = nn.Sequential(*(Residual(16) for _ in range(12)))
-    model = quantized(exact, config("a16w16", "placement=every_op", "rules=[{match:'7.fc',weight:{bits:2}}]"), vectors(1))
+    model = quantized(
+        exact, config("a16w16", "placement=every_op", "rules=[{match:'7.fc',weight:{bits:2}}]"), vectors(1)
+    )
     calls = []
     model.register_forward_pre_hook(lambda *_: calls.append(1))
     batches = vectors(1)
@@ -145,7 +147,7 @@ def test_an_error_in_forward_leaves_the_model_usable():
     before = model(x)
     with pytest.raises(RuntimeError, match="shapes"):
         qat.report(model, [x, torch.randn(4, 3)])
-    assert runtime_of(model).executor is None and torch.equal(model(x), before)
+    assert simulation_of(model).executor is None and torch.equal(model(x), before)
 
 
 def test_half_precision_and_empty_batches():

@@ -13,7 +13,7 @@ from qat.backends.operands import Clip, Ranges
 from qat.config.schema import Spec
 
 if TYPE_CHECKING:
-    from qat.backends.batches import BiasBatch, WeightBatch
+    from qat.backends.tensor_lists import BiasList, WeightList
 
 SAVES_SLOPES = False
 
@@ -85,7 +85,7 @@ def tile_shape(widths: Sequence[int]) -> tuple[int, int]:
 
 def weights(
     job: str,
-    batch: "WeightBatch",
+    batch: "WeightList",
     ranges: Ranges,
     multipliers: Tensor,
     addresses: Sequence[int],
@@ -104,6 +104,6 @@ def weights(
             loops.weight(_JOBS[job], tuple(entry), (grad, addresses[index], *shared), *rest)
 
 
-def biases(batch: "BiasBatch", scale: Tensor, addresses: Sequence[int], out: Tensor) -> None:
+def biases(batch: "BiasList", scale: Tensor, addresses: Sequence[int], out: Tensor) -> None:
     for entry, address in zip(batch.entries, addresses, strict=True):
         loops.bias(tuple(entry), address, out.data_ptr(), scale.data_ptr())

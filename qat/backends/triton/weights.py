@@ -19,7 +19,7 @@ from qat.backends.triton.arithmetic import divide, encode, finite_or_nan, narrow
 from qat.backends.triton.launch import kernel
 
 if TYPE_CHECKING:
-    from qat.backends.batches import BiasBatch, WeightBatch
+    from qat.backends.tensor_lists import BiasList, WeightList
 
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _FIELDS = tl.constexpr(operands.FIELDS)
@@ -167,7 +167,7 @@ def _padded(addresses: Sequence[int]) -> tuple[int, ...]:
 
 def weights(
     job: str,
-    batch: "WeightBatch",
+    batch: "WeightList",
     ranges: Ranges,
     multipliers: Tensor,
     addresses: Sequence[int],
@@ -221,6 +221,6 @@ def _biases(
         done += 512
 
 
-def biases(batch: "BiasBatch", scale: Tensor, addresses: Sequence[int], out: Tensor) -> None:
+def biases(batch: "BiasList", scale: Tensor, addresses: Sequence[int], out: Tensor) -> None:
     padded = _padded(addresses)
     kernel(_biases, 1, BIAS=_DTYPES[batch.dtype], SLOTS=len(padded))(len(addresses), out, batch.table, scale, padded)

@@ -1,0 +1,186 @@
+"""A run's checkpoints: one for each finished phase, and `last.ckpt`. Each says which phase it belongs to."""
+
+import logging
+import os
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from torch import Tensor
+
+import qat
+from qat.app.arguments import key_of, mentions
+from qat.app.cache import link
+from qat.app.job import PHASES, Job
+from qat.checkpoint.files import read
+from qat.config import QuantConfig
+from qat.errors import ConfigError, QatError, QatWarning
+from qat.files import atomic_path
+from qat.integrations.lightning.late_rounding import as_begun
+from qat.simulation.core import simulation_of
+
+log = logging.getLogger(__name__)
+
+_ENTRY = "qat_train"
+_IDENTITY = ("model._target_", "model.name", "data._target_")
+
+
+@dataclass(frozen=True)
+class Start:
+    """The checkpoint that a run picks up from."""
+
+    path: Path
+    phase: str
+    finished: bool
+    lineage: str  # the key of the float model that it comes from
+
+
+class PhaseCheckpoint(Checkpoint):
+    """Writes `last.ckpt` while a phase trains, and the phase's own checkpoint when it ends."""
+
+    def __init__(self, job: Job, phase: str, lineage: str) -> None:
+        self.job, self.phase, self.lineage = job, phase, lineage
+        self._finished = False
+        self._saved_step = 0
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_ENTRY] = self.entry(self._finished)
+        # save_hyperparameters() also stores networks and partials, which no safe loader would open again.
+        for name in ("hyper_parameters", "datamodule_hyper_parameters"):
+            if name in checkpoint:
+                checkpoint[name] = {key: value for key, value in checkpoint[name].items() if _is_data(value)}
+
+    def entry(self, finished: bool) -> dict[str, Any]:
+        return {
+            "phase": self.phase,
+            "finished": finished,
+            "lineage": self.lineage,
+            "precision": self.job.precision.to_dict(),
+            "settings": _training_settings(self.job, self.phase),
+        }
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        every = self.job.settings["checkpoint_every_n_steps"]
+        if every and self.phase != "calibrated" and trainer.global_step >= self._saved_step + every:
+            self._save(trainer, "last")
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_step = trainer.global_step
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.phase != "calibrated":
+            self._save(trainer, "last")
+
+    def finish(self, trainer: Trainer) -> None:
+        self._finished = True
+        self._save(trainer, self.phase)
+
+    def _save(self, trainer: Trainer, name: str) -> None:
+        # Not `atomic_path`, because all ranks take part in saving and only the first one writes.
+        scratch = self.job.checkpoint(".partial")
+        trainer.save_checkpoint(scratch, weights_only=False)
+        if trainer.is_global_zero:
+            os.replace(scratch, self.job.checkpoint(name))
+        trainer.strategy.barrier()
+        self._saved_step = trainer.global_step
+
+    def save_untrained(self, module: LightningModule) -> None:
+        """The checkpoint of a float phase that takes its weights as they are."""
+        with atomic_path(self.job.checkpoint(self.phase)) as scratch:
+            torch.save({"state_dict": module.state_dict(), _ENTRY: self.entry(finished=True)}, scratch)
+
+
+def load_float_weights(module: LightningModule, path: str | Path) -> None:
+    """Weights saved from the LightningModule, or from the one network in it, quantized or not."""
+    state = read(Path(path).expanduser())["state_dict"]
+    owners = [part for part in module.children() if next(part.parameters(), None) is not None]
+    inner = len(owners) == 1 and not state.keys() & module.state_dict().keys()
+    qat.load(owners[0] if inner else module, state, quantized=False)
+
+
+def pick_up(job: Job, path: Path, module: LightningModule, lineage: str) -> Start:
+    """Check a checkpoint against the job, and take the finished phases that lie beside it into the job's folder.
+
+    Without a precision of its own on the command line, the job takes that of a quantized checkpoint.
+    """
+    checkpoint = read(path)
+    entry = checkpoint.get(_ENTRY)
+    if entry:
+        _compare_settings(path, entry["settings"], _training_settings(job, entry["phase"]), job)
+    qat.load(module, checkpoint["state_dict"])
+    simulation = simulation_of(module)
+    if entry:
+        start = Start(path, entry["phase"], entry["finished"], entry["lineage"])
+        stored = QuantConfig.from_dict(entry["precision"])
+    elif simulation:
+        log.info(f"{path} was not written by this command: taking it as the end of quantized training.")
+        start, stored = Start(path, "qat", True, lineage), simulation.config
+    else:
+        raise ConfigError(f"ckpt_path: {path} is not from a run of this command. Start from it with float.checkpoint=.")
+
+    # A float model is shared by runs of all precisions.
+    if start.phase != "float":
+        _adopt_precision(job, path, stored)
+    for phase in PHASES[: PHASES.index(start.phase)]:
+        if is_finished_phase(sibling := path.with_name(f"{phase}.ckpt"), phase, start.lineage):
+            link(sibling, job.checkpoint(phase))
+        else:
+            log.info(f"The run's {phase}.ckpt is not beside {path}, so the table will lack that row.")
+    if start.finished:
+        link(path, job.checkpoint(start.phase))
+    link(path, job.checkpoint("last"))
+    log.info(f"Picking up {'after' if start.finished else 'in'} the {start.phase} phase, from {path}")
+    return replace(start, path=job.checkpoint("last"))
+
+
+def _adopt_precision(job: Job, path: Path, stored: QuantConfig) -> None:
+    if "precision.schedule.compensate" not in map(key_of, job.arguments):
+        job.precision = as_begun(job.precision, stored)
+    job.precision = job.precision.as_begun(stored)
+    if not mentions(job.arguments, "precision", "target", "experiment"):
+        job.precision = stored
+    elif replace(stored, mode=job.precision.mode) != job.precision:
+        trained, asked = (f"{config.name} for {config.target.name}" for config in (stored, job.precision))
+        raise ConfigError(
+            f"ckpt_path: {path} was trained as {trained}, but this run asks for {asked}"
+            f"{' with other settings' * (trained == asked)}. Leave precision and target out to go on as it was, "
+            "or start a new run from its weights with float.checkpoint= in place of ckpt_path=."
+        )
+
+
+def is_finished_phase(path: Path, phase: str, lineage: str) -> bool:
+    try:
+        entry = read(path, lazy=True).get(_ENTRY, {})
+    except QatError:
+        return False
+    return (entry.get("phase"), entry.get("lineage"), entry.get("finished")) == (phase, lineage, True)
+
+
+def _training_settings(job: Job, phase: str) -> dict[str, str]:
+    """As text, to be compared and shown. Nothing in a checkpoint is ever imported."""
+    sections = ("model", "data", "float", "qat") if phase == "qat" else ("model", "data", "float")
+    flat = {f"{section}.{key}": str(value) for section in sections for key, value in job.settings[section].items()}
+    return {**flat, "seed": str(job.settings["seed"])}
+
+
+def _compare_settings(path: Path, stored: dict[str, str], current: dict[str, str], job: Job) -> None:
+    changed = sorted(key for key in stored.keys() | current.keys() if stored.get(key) != current.get(key))
+    fatal = [key for key in changed if key in _IDENTITY]
+    listed = ", ".join(f"{key}={stored.get(key)} (now {current.get(key)})" for key in fatal or changed)
+    message = f"{path} comes from a run with {listed}. Repeat that run's arguments, or give from_run=ITS_FOLDER."
+    if fatal:
+        raise ConfigError(f"ckpt_path: {message}")
+    if changed and not job.settings["from_run"]:
+        warnings.warn(message, QatWarning, stacklevel=2)
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) is dict:
+        return _is_data(list(value.items()))
+    if type(value) in (list, tuple):
+        return all(map(_is_data, value))
+    return type(value) in (bool, int, float, str, type(None), Tensor)

@@ -1,0 +1,259 @@
+"""One run from start to end: check, train, measure, report, export."""
+
+import logging
+import os
+import sys
+import warnings
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning import LightningDataModule, LightningModule
+from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from omegaconf import OmegaConf
+
+import qat
+from qat.app import cache, console, exporting, results
+from qat.app.arguments import RECORD, mentions
+from qat.app.calls import Call, CallRecorder, replay
+from qat.app.checkpoints import Start, load_float_weights, pick_up
+from qat.app.job import PHASES, Job, datamodule, is_first_process, mistakes_in, splits_of
+from qat.app.loggers import Logs, open_logs
+from qat.app.measuring import load_phase, measure
+from qat.app.results import RESULTS, Results
+from qat.app.scores import Headline, evaluate
+from qat.app.training import Training
+from qat.backends import backend_name
+from qat.config.files import write_yaml
+from qat.errors import ConfigError, QatError, QatWarning
+from qat.files import atomic_path
+from qat.simulation.core import simulation_of
+from qat.tasks.image_folder import ImageFolder
+
+log = logging.getLogger(__name__)
+
+_REPORT = "report.html"
+_WIDTHS = "precision.yaml"
+
+
+def run(job: Job) -> float | None:
+    """Returns the validation metric of the final model, for sweepers."""
+    console.configure(speaking=is_first_process())
+    # `python train.py` finds a user's modules beside it, and `qat-train` should as well.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+    data, module, headline, steps = _try_out(job)
+    lineage = cache.float_key(job, module, data)
+    start = None
+    if path := job.settings["ckpt_path"]:
+        start = pick_up(job, Path(path).expanduser(), module, lineage)
+    if not (start and start.phase == "qat"):
+        _try_precision(job, module, steps[0])
+    exporting.check(job, steps)
+    key = cache.job_key(job, lineage)
+
+    earlier = _earlier_attempt(job, key)
+    if earlier and (found := results.read_json(earlier / RESULTS)) and _take_over(job, earlier, found):
+        _write_record(job, key)
+        log.info(f"Skipped: this job is finished in {console.short_path(earlier)}")
+        return results.score(found, "final", "val")
+    if earlier and not start and (last := earlier / "checkpoints" / "last.ckpt").is_file():
+        start = pick_up(job, last, module, lineage)
+    del module
+
+    if is_first_process():
+        _clear_leftovers(job, start)
+        _write_record(job, key)
+    with open_logs(job) as logs:
+        try:
+            if not Training(job, start.lineage if start else lineage, start, logs.by_phase).run(data):
+                return None
+        except BaseException:
+            if job.checkpoint("last").exists() and not job.sweep:
+                log.info(f"To go on from the last checkpoint: qat-train from_run={console.short_path(job.folder)}")
+            raise
+        return results.score(_conclude(job, data, headline, steps, logs), "final", "val")
+
+
+def _try_out(job: Job) -> tuple[LightningDataModule, LightningModule, Headline, list[list[Call]]]:
+    """Build everything and evaluate a few batches, so that mistakes show now. The batches become example inputs."""
+    strategy = job.trainer().strategy
+    if job.settings["capture"] and (strategy.root_device.type != "cuda" or isinstance(strategy, ModelParallelStrategy)):
+        raise ConfigError("capture=true replays CUDA graphs: it needs a GPU, and does not work with trainer=fsdp.")
+    data = job.data()
+    module = job.module(data)
+    if source := job.settings["float"]["checkpoint"]:
+        load_float_weights(module, source)
+    name = type(module).__name__
+    if not is_overridden("training_step", module):
+        raise ConfigError(f"{name} has no training_step.")
+    if is_overridden("train_dataloader", module) and datamodule(data) and not _chose_data(job):
+        raise ConfigError(f"{name} has loaders of its own. Add data=none to use them, or data=digits for the digits.")
+    if not is_overridden("train_dataloader", datamodule(data) or module):
+        raise ConfigError(
+            f"{type(datamodule(data) or module).__name__} has no train_dataloader. Add one, or set data=."
+        )
+    if not (splits := splits_of(module, data)):
+        raise ConfigError(f"{name} cannot be measured. It needs a validation_step, and its data a val_dataloader.")
+
+    count = job.settings["report_batches"]
+    recorder = CallRecorder(count)
+    trainer = job.evaluator(callbacks=[recorder], limit_val_batches=count, limit_test_batches=count)
+    origin = type(datamodule(data) or module).__name__ + (
+        "" if _chose_data(job) else " (the default: data= is not set)"
+    )
+    with mistakes_in(f"Trying the model on a batch of {origin}"):
+        logged = evaluate(job, trainer, module, data, splits[0])
+    if not any(recorder.steps):
+        raise ConfigError(f"The evaluation step of {name} calls no module with weights, so nothing can be quantized.")
+    return data, module, Headline.choose(job.settings["metric"], logged), [calls for calls in recorder.steps if calls]
+
+
+def _chose_data(job: Job) -> bool:
+    return mentions(job.arguments, "data") or job.settings["data"]["_target_"] != "qat.tasks.data.Digits"
+
+
+def _try_precision(job: Job, module: LightningModule, calls: list[Call]) -> None:
+    """Plan the quantizers now: what does not fit the model would otherwise show only after float training."""
+    if not job.precision.enabled or simulation_of(module):
+        return
+    if unmatched := job.precision.unmatched(name for name, _ in module.named_modules()):
+        raise ConfigError(f"precision: {' '.join(_nearest_modules(pattern, module) for pattern in unmatched)}")
+    try:
+        with warnings.catch_warnings(action="ignore", category=QatWarning):  # the real plan gives them again
+            qat.prepare(module, job.precision, calls, forward=partial(replay, module))
+    except QatError:
+        raise
+    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+        # Planning also runs in training mode, where a validation batch need not be valid input.
+        log.debug(f"The precision could not be tried on a validation batch: {error}")
+
+
+def _nearest_modules(pattern: str, module: LightningModule) -> str:
+    """A network lies below its LightningModule, so `stem` is most often meant as `network.stem`."""
+    paths = [path for path, part in module.named_modules() if path and next(part.parameters(), None) is not None]
+    meant = [path for path in paths if fnmatchcase(path, f"*.{pattern}")] or get_close_matches(pattern, paths, n=1)
+    hint = f"Did you mean {meant[0]!r}?" if meant else f"Paths include {', '.join(sorted(paths, key=_depth)[:8])}."
+    return f"No module matches {pattern!r}. {hint}"
+
+
+def _depth(path: str) -> int:
+    return path.count(".")
+
+
+def _earlier_attempt(job: Job, key: str) -> Path | None:
+    """The folder in which an earlier sweep ran this very job."""
+    pointer = cache.cache_path(job, f"job-{key}.json")
+    folder = results.read_json(pointer).get("folder") if job.sweep and pointer else None
+    return Path(folder) if folder and results.read_json(Path(folder, RECORD)).get("key") == key else None
+
+
+def _take_over(job: Job, earlier: Path, found: Results) -> bool:
+    """Link a finished job's files into this job's folder, if they are all there."""
+    if not found["complete"] or not all((earlier / file).exists() for file in found["files"].values()):
+        return False
+    own = (".hydra", RECORD, "train.log")
+    for file in [path.relative_to(earlier) for path in earlier.rglob("*") if path.is_file()]:
+        if file.parts[0] not in own and file.parts[0] != "wandb" and is_first_process():
+            cache.link(earlier / file, job.folder / file)
+    return True
+
+
+def _clear_leftovers(job: Job, start: Start | None) -> None:
+    """A folder that is used again must not pass off the last run's results as this one's."""
+    (job.folder / RESULTS).unlink(missing_ok=True)
+    if start is None and (last := job.checkpoint("last")).exists():
+        # Kept, since a forgotten ckpt_path should not cost a week of training.
+        last.replace(job.checkpoint("last-of-earlier-run"))
+
+
+def _write_record(job: Job, key: str) -> None:
+    if not is_first_process():
+        return
+    arguments = [argument for argument in job.arguments if not argument.startswith("from_run=")]
+    record = {"arguments": arguments, "seed": job.settings["seed"], "versions": cache.versions(), "key": key}
+    results.write_json(job.folder / RECORD, record)
+    resolved = {key: value for key, value in job.settings.items() if key != "target"}
+    with atomic_path(job.folder / "config.yaml") as scratch:
+        OmegaConf.save({**resolved, "precision": job.precision.to_dict()}, scratch)
+    if job.sweep and (pointer := cache.cache_path(job, f"job-{key}.json")):
+        results.write_json(pointer, {"folder": str(job.folder)})
+
+
+def _conclude(job: Job, data: LightningDataModule, headline: Headline, steps: list[list[Call]], logs: Logs) -> Results:
+    log.info("Measuring")
+    stages: dict[str, Any] = {}
+    for phase in _finished_phases(job):
+        module = load_phase(job, data, phase)
+        stages[phase] = measure(job, module, data, steps)
+    device = job.evaluator().strategy.root_device
+    found: Results = {
+        "precision": job.precision.name,
+        "target": job.precision.target.name,
+        "seed": job.settings["seed"],
+        "backend": backend_name(device),
+        "device": device.type,
+        "metric": vars(headline),
+        "stages": stages,
+        "final": phase,
+        "files": {"results": RESULTS, "checkpoint": str(job.checkpoint(phase).relative_to(job.folder))},
+        "notes": [],
+        "complete": False,
+    }
+    if isinstance(data, ImageFolder):
+        found["classes"] = data.classes  # without them, nobody could read the exported model's outputs
+    simulation = simulation_of(module)
+    if simulation and simulation.config.enabled and simulation.config.methods.compensate:
+        found["notes"].append("Compensation rounds the weights themselves, so SQNR leaves out their rounding.")
+    if job.precision.methods.average_bits is not None and simulation:
+        write_yaml(job.folder / _WIDTHS, simulation.config.to_dict())
+        found["files"]["precision"] = _WIDTHS
+    # Written before and after the two steps that can still fail.
+    results.write_json(job.folder / RESULTS, found)
+    try:
+        _report(job, module, steps, found, logs)
+        found["complete"] = exporting.export(job, module, data, steps, found) and "report" in found["files"]
+    finally:
+        results.write_json(job.folder / RESULTS, found)
+        _log_figures(found, logs)
+        log.info(results.describe(found, job.folder))
+    return found
+
+
+def _finished_phases(job: Job) -> list[str]:
+    phases = [phase for phase in job.phases if job.checkpoint(phase).exists()]
+    # A finished checkpoint is measured even if the command asks for no training.
+    return phases or [phase for phase in PHASES if job.checkpoint(phase).exists()]
+
+
+def _report(job: Job, module: LightningModule, steps: list[list[Call]], found: Results, logs: Logs) -> None:
+    log.info("Writing the report")
+    forward = partial(replay, module)
+    if not simulation_of(module):
+        qat.prepare(module, "float", steps[0], forward=forward)  # the report and the export need its dataflow
+    try:
+        with mistakes_in("Writing the report"):
+            report = qat.report(module, steps, forward=forward)
+            report.save(job.folder / _REPORT)
+    except QatError as error:  # no reason to lose the export too
+        found["notes"].append(f"No report. {error}")
+        return
+    found["files"]["report"] = _REPORT
+    if report.findings:
+        log.info(f"\n{report.summary()}")
+    if logs.wandb_run is not None:
+        report.log_to_wandb(logs.wandb_run)
+
+
+def _log_figures(found: Results, logs: Logs) -> None:
+    if logs.wandb_run is None:
+        return
+    for stage, figures in found["stages"].items():
+        flat = {f"{split}/{name}": value for split in ("val", "test") for name, value in figures.get(split, {}).items()}
+        flat |= {name: figures[name] for name in ("size_bytes", "sqnr_db") if name in figures}
+        for name in [stage, "final"] if stage == found["final"] else [stage]:
+            logs.wandb_run.log({f"results/{name}/{key}": value for key, value in flat.items()})

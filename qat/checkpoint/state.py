@@ -1,0 +1,195 @@
+"""A simulation in a `state_dict`: its plan as JSON bytes, and its tensors.
+
+Each key is also a path of attributes from the model, because `torch.distributed.checkpoint` walks it.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import cache, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from qat import torch_private
+from qat.config import QuantConfig
+from qat.errors import QatError
+from qat.intercept.dataflow import Dataflow, Node
+from qat.methods.selection import chosen_methods
+from qat.planning.plan import Plan
+from qat.simulation.attachment import attach, detach
+from qat.simulation.core import Simulation, simulation_of
+
+FORMAT_VERSION = 2
+MAX_PLAN_BYTES = 64 * 2**20
+PREFIX = "_qat."
+PLAN_KEY = PREFIX + "plan"
+_TENSORS = PREFIX + "state."
+_SWITCHES = ("enabled", "frozen")
+
+# Encoding walks the whole plan, and some callbacks ask for a state_dict in every step.
+_encoded: WeakKeyDictionary[Simulation, tuple[QuantConfig, Plan, bytes]] = WeakKeyDictionary()
+
+
+def is_ours(key: str) -> bool:
+    """Whether a `state_dict` key belongs to a simulation, of the model or of a submodule."""
+    return key.startswith(PREFIX) or "." + PREFIX in key
+
+
+def _encode(simulation: Simulation) -> Tensor:
+    config, plan, text = _encoded.get(simulation, (None, None, b""))
+    if config is not simulation.config or plan is not simulation.plan:
+        document = {
+            "version": FORMAT_VERSION,
+            # As it will be read back (0 becomes 0.0), so that loading and saving again gives the same bytes.
+            "config": QuantConfig.from_dict(simulation.config.to_dict()).to_dict(),
+            "dataflow": [asdict(node) for node in simulation.flow.nodes.values()],
+            "plan": asdict(simulation.plan),
+        }
+        text = json.dumps(document, separators=(",", ":")).encode()
+        if len(text) > MAX_PLAN_BYTES:
+            raise QatError(
+                f"This model's plan takes {len(text)} bytes, and a checkpoint holds at most {MAX_PLAN_BYTES}. "
+                "Quantize a part of the model, with the config's `include`."
+            )
+        _encoded[simulation] = (simulation.config, simulation.plan, text)
+    return torch.frombuffer(bytearray(text), dtype=torch.uint8)
+
+
+def _document(stored: Any) -> dict[str, Any]:
+    if not isinstance(stored, Tensor) or stored.dtype != torch.uint8:
+        raise QatError(f"The stored plan is damaged: {PLAN_KEY} must be uint8. Was the state_dict cast or averaged?")
+    if stored.numel() > MAX_PLAN_BYTES:
+        raise QatError(f"The stored plan has {stored.numel()} bytes, and the limit is {MAX_PLAN_BYTES}.")
+    try:
+        document = json.loads(stored.cpu().numpy().tobytes())
+    except (ValueError, RecursionError) as error:
+        raise QatError(f"The stored plan is damaged: {error}") from error
+    version = document.get("version") if isinstance(document, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise QatError("The stored plan is damaged: it has no format version.")
+    if version > FORMAT_VERSION:
+        raise QatError(
+            f"The checkpoint has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade lightning-qat."
+        )
+    return document
+
+
+def stored_config(state: Mapping[str, Tensor], prefix: str = "") -> QuantConfig:
+    return QuantConfig.from_dict(_document(state[prefix + PLAN_KEY]).get("config", {}))
+
+
+@cache
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind).validate_python
+
+
+def _decode(stored: Tensor) -> tuple[QuantConfig, Dataflow, Plan]:
+    document = _document(stored)
+    try:
+        flow = Dataflow()
+        flow.add(_reader(list[Node])(document["dataflow"]))
+        return QuantConfig.from_dict(document["config"]), flow, _reader(Plan)(document["plan"])
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise QatError(f"The stored plan is damaged: {str(error)[:500]}") from error
+
+
+def entries(simulation: Simulation, prefix: str = "") -> dict[str, Tensor]:
+    """What a simulation adds to its model's `state_dict`."""
+    switches = {prefix + PREFIX + name: torch.tensor(getattr(simulation, name)) for name in _SWITCHES}
+    return {prefix + PLAN_KEY: _encode(simulation), **switches, **simulation.state.state_dict(prefix=prefix + _TENSORS)}
+
+
+def _save(simulation: Simulation, module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    state.update(entries(simulation, prefix))
+
+
+def _load(simulation: Simulation, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    if prefix + PLAN_KEY in state:
+        stored = build(simulation.model, state, prefix)
+        if (stored.plan, stored.config) != (simulation.plan, simulation.config):
+            simulation.config = stored.config
+            simulation.adopt(stored.flow, stored.plan)
+            attach(simulation)
+        _load_tensors(simulation, state, prefix)
+    for key in [key for key in state if key.startswith(prefix + PREFIX)]:
+        del state[key]
+
+
+def _tensors(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    start = prefix + _TENSORS
+    return {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
+
+
+def _load_tensors(simulation: Simulation, state: Mapping[str, Tensor], prefix: str) -> None:
+    for name in _SWITCHES:
+        setattr(simulation, name, bool(state[prefix + PREFIX + name]))
+    simulation.state.load_state_dict(_tensors(state, prefix))
+    for table in simulation.quantizers.tables:
+        # What passes have seen since the last step belongs to the state that has just been replaced.
+        table.discard_pending()
+        if table.learner is not None:
+            table.learner.gradient.zero_()
+    simulation.quantizers.read_known()
+
+
+def build(model: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Simulation:
+    """The runtime that a `state_dict` describes, checked against `model` but not attached to it."""
+    config, flow, plan = _decode(state[prefix + PLAN_KEY])
+    try:
+        # Checked first, so that a damaged plan cannot make us allocate more than the file holds.
+        if sum(planned.size for planned in plan.quantizers) > sum(map(torch.numel, _tensors(state, prefix).values())):
+            raise ValueError("the plan has more ranges than are stored")
+        simulation = Simulation(model, config, flow, plan, chosen_methods)
+        _load_tensors(simulation, state, prefix)
+    except QatError:
+        raise
+    except (RuntimeError, LookupError, AssertionError, ValueError, TypeError, ArithmeticError) as error:
+        raise QatError(f"The stored ranges do not fit the stored plan: {error}") from error
+    for table in simulation.quantizers.tables:
+        if not table.scale.is_meta and not (table.scale.isfinite() & (table.scale > 0) & table.offset.isfinite()).all():
+            raise QatError("The stored ranges are damaged: a scale is not positive, or not finite.")
+    return simulation
+
+
+def install(simulation: Simulation) -> None:
+    """Attach a simulation to its model, and to the model's `state_dict`."""
+    attach(simulation)
+    add_hooks(simulation)
+
+
+def add_hooks(simulation: Simulation) -> None:
+    simulation.hooks = [
+        simulation.model.register_state_dict_post_hook(partial(_save, simulation)),
+        torch_private.add_load_hook(simulation.model, partial(_load, simulation)),
+    ]
+
+
+def restore(model: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Simulation:
+    """Give a model the quantizers and ranges of a `state_dict`. If that fails, the model is as it was."""
+    simulation = build(model, state, prefix)
+    previous = simulation_of(model)
+    if previous is not None:
+        detach(previous)
+    install(simulation)
+    return simulation
+
+
+def reconfigure(simulation: Simulation, config: QuantConfig) -> None:
+    """Switch to a config with the same grids, and keep the ranges. Methods start over if their settings differ."""
+    changed, simulation.config = config.methods != simulation.config.methods, config
+    if changed:
+        kept = {key: value for key, value in simulation.state.state_dict().items() if not key.startswith("methods.")}
+        held = [table.is_held and config.methods.compensate for table in simulation.quantizers.tables]
+        simulation.adopt(simulation.flow, simulation.plan)
+        for table, is_held in zip(simulation.quantizers.tables, held, strict=True):
+            table.is_held = is_held
+        simulation.state.load_state_dict(kept, strict=False)
+        simulation.quantizers.read_known()

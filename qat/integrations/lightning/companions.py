@@ -1,0 +1,122 @@
+"""What Lightning's strategies and stock callbacks need in order to work beside quantization."""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer, strategies
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    EarlyStopping,
+    LearningRateFinder,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from qat.checkpoint import models
+from qat.errors import QatError
+
+log = logging.getLogger(__name__)
+
+
+def check_strategy(trainer: Trainer, capture: bool) -> None:
+    if type(trainer).__module__.startswith("pytorch_lightning"):
+        raise QatError(
+            "This trainer comes from the package pytorch_lightning, which cannot be mixed with the package lightning. "
+            "Replace `import pytorch_lightning as pl` by `import lightning.pytorch as pl`; nothing else changes."
+        )
+    strategy = trainer.strategy
+    name = type(strategy).__name__
+    sharded = isinstance(strategy, strategies.ModelParallelStrategy)
+    if isinstance(strategy, strategies.ModelParallelStrategy) and strategy.device_mesh["tensor_parallel"].size() > 1:
+        name += " with tensor parallelism"
+    elif sharded and capture:
+        raise QatError(f"capture=True does not work with {name}. Turn one of them off.")
+    elif not isinstance(strategy, strategies.DeepSpeedStrategy | strategies.SingleDeviceXLAStrategy) and (
+        sharded or isinstance(strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy)
+    ):
+        return
+    raise QatError(
+        f"QuantizationAwareTraining does not support {name}. Use one device, DDP, or FSDP2: "
+        "ModelParallelStrategy(data_parallel_size=N, tensor_parallel_size=1), with fully_shard in configure_model."
+    )
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]  # a connector sets it, so the class does not declare it
+
+
+def is_tuning(trainer: Trainer) -> bool:
+    """Whether a finder will run trial steps in `on_fit_start`. It takes all other callbacks away for those."""
+    return any(isinstance(callback, LearningRateFinder | BatchSizeFinder) for callback in callbacks_of(trainer))
+
+
+def go_before_finders(trainer: Any, callback: Callback) -> None:
+    if is_tuning(trainer):
+        trainer.callbacks = [callback, *(other for other in trainer.callbacks if other is not callback)]
+
+
+def _worst(mode: str) -> torch.Tensor:
+    return torch.tensor(math.inf if mode == "min" else -math.inf)
+
+
+def forget_float_scores(trainer: Trainer) -> None:
+    """Float scores are often out of a quantized model's reach, so nothing may go on comparing with them."""
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, ModelCheckpoint) and callback.monitor is not None:
+            if callback.best_model_path:
+                log.info("The float checkpoint %s is kept, but no longer counts as best.", callback.best_model_path)
+            callback.best_k_models = {}
+            callback.best_model_path = callback.kth_best_model_path = ""
+            callback.best_model_score = callback.current_score = None
+            callback.kth_value = _worst(callback.mode)
+        elif isinstance(callback, EarlyStopping):
+            callback.best_score, callback.wait_count = _worst(callback.mode), 0
+    for config in trainer.lr_scheduler_configs:
+        if isinstance(config.scheduler, ReduceLROnPlateau):
+            config.scheduler.best, config.scheduler.num_bad_epochs = config.scheduler.mode_worse, 0
+
+
+class EarlyStoppingHold:
+    """Keeps early stopping from ending a run in its float warm-up, other than for divergence."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.held = [(callback, callback.stopping_threshold) for callback in trainer.early_stopping_callbacks]
+
+    def renew(self) -> None:
+        for callback, _ in self.held:
+            callback.best_score, callback.wait_count, callback.stopping_threshold = _worst(callback.mode), 0, None
+
+    def release(self) -> None:
+        for callback, threshold in self.held:
+            callback.stopping_threshold = threshold
+        self.held = []
+
+
+def keep_averages_float(trainer: Trainer) -> None:
+    """Averaging callbacks copy the model, but never run the copy. Quantizers in it would only go stale."""
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, WeightAveraging | StochasticWeightAveraging) and callback._average_model is not None:
+            models.replace_simulations(callback._average_model, [])
+
+
+def show_only_float(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Leave the other callbacks only float weights to load into their copies."""
+    keep_averages_float(trainer)
+    for key in ("state_dict", "current_model_state"):
+        if key in checkpoint:
+            checkpoint[key] = models.float_part(checkpoint[key])
+
+
+def averaging_needs_batchnorm(trainer: Trainer) -> bool:
+    """Whether this is the extra epoch in which stochastic weight averaging measures BatchNorm's statistics anew."""
+    return trainer.fit_loop._skip_backward
+
+
+def logs_this_step(trainer: Trainer) -> bool:
+    return trainer._logger_connector.should_update_logs

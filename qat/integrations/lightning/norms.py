@@ -1,0 +1,122 @@
+"""Freezing BatchNorm, and measuring its statistics anew for the evaluations and checkpoints that count."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+
+from qat import methods
+from qat.config import QuantConfig
+from qat.integrations.lightning import calibration, companions, loaders
+from qat.intercept import scopes
+from qat.planning.planner import is_skipped
+from qat.quantizers import distributed
+from qat.torch_private import BatchNorm
+
+log = logging.getLogger(__name__)
+
+_FEWEST_BATCHES = 8  # of a stream; fewer measure no better than the running averages do
+
+
+class Norms:
+    """The BatchNorm layers of the quantized part of a model, over one run."""
+
+    def __init__(self, config: QuantConfig) -> None:
+        self.config = config
+        self._all: dict[str, BatchNorm] | None = None
+        self._training: list[str] = []  # those that the user trains; Lightning hides that during validation
+        self._frozen = False
+        self._stale = False  # quantized steps have run since the statistics were measured
+        # The running averages that a measurement replaced. Training goes on from these, so that it does not depend
+        # on how often it is validated or stopped.
+        self._replaced: dict[str, list[Tensor]] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"stale": self._stale, "replaced": self._replaced, "training": self._training}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._stale, self._replaced, self._training = state["stale"], state["replaced"], state["training"]
+
+    def _modules(self, model: nn.Module) -> dict[str, BatchNorm]:
+        if self._all is None:
+            # A teacher or a critic that stays in float is left alone, unless nothing at all may change.
+            self._all = {
+                path: module
+                for path, module in scopes.named_scopes(model)
+                if isinstance(module, BatchNorm)
+                and (self.config.mode == "calibrate" or not is_skipped(self.config.resolve(path, "conv")))
+            }
+        return self._all
+
+    def before_batch(self, trainer: Trainer, batch: Any, freeze: bool | None) -> None:
+        """`freeze` is what the schedule says, or None in the middle of an accumulated step."""
+        norms = self._modules(trainer.lightning_module)
+        if companions.averaging_needs_batchnorm(trainer):
+            freeze, self._replaced = False, {}
+        with torch.no_grad():
+            for path, saved in self._replaced.items():
+                for buffer, value in zip(norms[path].buffers(recurse=False), saved, strict=True):
+                    buffer.copy_(value)
+        self._stale |= bool(self._replaced)
+        self._replaced = {}
+
+        if freeze is False and self._frozen:
+            self.thaw()
+        if not self._frozen:
+            self._training = [path for path, norm in norms.items() if norm.training]
+            if not freeze:
+                self._stale = True
+                return
+            self.measure(trainer, batch)
+            self._frozen, self._replaced = True, {}
+        for norm in norms.values():
+            if norm.training:  # Checked before every batch, because any hook may call `train()`.
+                norm.eval()
+
+    def untrained(self, model: nn.Module) -> list[BatchNorm]:
+        """Those that are about to train, and still have the statistics they were made with."""
+        norms = self._modules(model).values() if self.config.mode == "qat" else ()
+        return [norm for norm in norms if norm.training and _has_initial_statistics(norm)]
+
+    def agree(self, model: nn.Module) -> None:
+        """Give all ranks the statistics of the first, since a checkpoint holds only one set.
+
+        Ranges and folded weights depend on them. DDP does the same, but only as the next step begins; FSDP never does.
+        """
+        if distributed.is_distributed() and not self._frozen:
+            statistics = [(norm.running_mean, norm.running_var) for norm in self._modules(model).values()]
+            distributed.take_from_first_rank([part for pair in statistics for part in pair if part is not None])
+
+    def thaw(self) -> None:
+        if self._frozen and self._all is not None:
+            for path in self._training:
+                self._all[path].train()
+        self._frozen = False
+
+    def measure(self, trainer: Trainer, current: Any = None) -> None:
+        """Re-estimate the statistics, if the config asks for that and they are out of date. For all ranks to call."""
+        model, switches = trainer.lightning_module, self.config.methods
+        if not (self._stale and self._training and switches.reestimate_batchnorm):
+            return
+        self._stale = False
+        norms = {path: self._modules(model)[path] for path in self._training}
+        with calibration.rehearsing(trainer, switches.reestimate_batches, current=current) as (batches, forward):
+            whole = all(map(loaders.replayable, loaders.train_loaders(trainer)))
+            if len(batches) < (1 if whole else min(_FEWEST_BATCHES, switches.reestimate_batches)):
+                log.info("Too little of the training stream is left to re-estimate BatchNorm; its averages stay.")
+                return
+            self._replaced = {
+                path: [buffer.clone() for buffer in norm.buffers(recurse=False)] for path, norm in norms.items()
+            }
+            methods.reestimate_batchnorm(model, batches, forward=forward, norms=norms.values())
+
+
+def _has_initial_statistics(norm: BatchNorm) -> bool:
+    mean, variance = norm.running_mean, norm.running_var
+    if mean is None or variance is None or nn.parameter.is_lazy(mean):
+        return False
+    return not mean.any() and bool((variance == 1).all())

@@ -1,0 +1,1 @@
+"""Sees the ops of a running model. It knows nothing of quantization."""

@@ -1,0 +1,1 @@
+"""Runs a model as its plan says: in training, in calibration, and as deployed."""

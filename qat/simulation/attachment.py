@@ -1,0 +1,69 @@
+"""Puts a simulation on a model and takes it off, and chooses the executor of each call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat import torch_private
+from qat.intercept import frozen_norms, scopes
+from qat.observers.base import RangeModule
+from qat.simulation.core import Simulation
+from qat.simulation.executor import Evaluation, Training
+from qat.simulation.shortcuts import DirectTraining
+
+REPLAY = "_qat_replay"  # where a model keeps its CUDA graphs
+
+
+def attach(simulation: Simulation) -> None:
+    """Give the model's modules their scopes. Call it again after swapping modules, as SyncBatchNorm does."""
+    simulation.bind()
+    scopes.attach(simulation.model, simulation, _begin, opaque=RangeModule)
+    stand_in(simulation, frozen_norms.recorded(simulation.flow))
+    simulation.model.__dict__["_qat"] = simulation
+    torch_private.follow_moves(simulation.model, partial(_move_along, simulation))
+
+
+def detach(simulation: Simulation) -> None:
+    scopes.detach(simulation.model)
+    torch_private.follow_moves(simulation.model, None)
+    simulation.model.__dict__.pop("_qat", None)
+    for hook in simulation.hooks:
+        hook.remove()
+
+
+def stand_in(simulation: Simulation, norms: dict[str, frozen_norms.FrozenNorm]) -> None:
+    """Have these modules, and no others, run as the BatchNorm that they spell out."""
+    for module in simulation.model.modules():
+        if (scope := scopes.scope_of(module)) is not None and scope.owner is simulation:
+            scope.frozen_norm = norms.get(scope.path)
+
+
+def _begin(scope: scopes.Scope) -> scopes.Call | None:
+    simulation: Simulation = scope.owner
+    model = simulation.model
+    if simulation.executor is not None:
+        return simulation.executor(scope)
+    if not simulation.enabled or scope.is_loss or (simulation.trains_in_float and model.training):
+        return None
+    # Lightning leaves a pretrained backbone in eval mode while it trains, and gradients tell the two apart.
+    if scope.module.training or (model.training and torch.is_grad_enabled()):
+        observing = not scopes.recomputing()
+        if torch.compiler.is_compiling():
+            return Training(simulation, scope, observing)
+        call = DirectTraining(simulation, scope, observing)
+        call.replay = model.__dict__.get(REPLAY)
+        return call
+    if not torch.compiler.is_compiling() and simulation.quantizers.stepped:
+        simulation.quantizers.log_nonfinite()
+    return Evaluation(simulation, scope)
+
+
+def _move_along(simulation: Simulation, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
+    model = torch_private.convert_tensors(simulation.model, convert, *args, **kwargs)
+    simulation.quantizers.to(convert(simulation.state.multipliers.new_empty(0)).device)
+    return model

@@ -1,0 +1,154 @@
+"""Everything that a prepared model holds beside its float self, and the hooks that accuracy methods have into it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat import torch_private
+from qat.config import QuantConfig
+from qat.errors import QatWarning
+from qat.fake_quantize import FakeQuantize
+from qat.intercept import scopes
+from qat.intercept.dataflow import Dataflow
+from qat.intercept.ops import Args, Kwargs
+from qat.observers.base import RangeModule
+from qat.planning.plan import Plan
+from qat.quantizers.collection import QuantizerSet, State
+from qat.quantizers.weights import WeightQuantizer
+from qat.simulation.nan_watch import NanWatch
+from qat.simulation.sites import SiteTable
+
+FIRST_BATCHES = 4
+
+
+class Method(RangeModule):
+    """Something that takes part in training. Its buffers are saved with the model, and follow it to a device."""
+
+    alters_weights = False
+
+    def weight(self, quantizer: WeightQuantizer, weight: Tensor, quantized: Tensor) -> Tensor:
+        """What a training pass uses in place of `quantized`. Called only if `alters_weights`."""
+        return quantized
+
+    def before_ranges(self, simulation: Simulation, run: Callable[[], Any]) -> None:
+        """Called by `prepare` and by the first `calibrate`, while weights may still change. `run` runs one batch."""
+
+    def after_calibration(self, simulation: Simulation, runs: Sequence[Callable[[], Any]]) -> None:
+        """Called once `calibrate` has set the ranges. `runs` has `FIRST_BATCHES`, or all if `keeps_batches`."""
+
+    def after_call(self, call: scopes.Call, module: nn.Module, args: Args, kwargs: Kwargs, result: Any) -> Any:
+        """The result of an outermost training call, which has left its mode by now."""
+        return result
+
+    def before_step(self, simulation: Simulation) -> None:
+        """Called before the ranges move."""
+
+    def after_step(self, simulation: Simulation) -> None:
+        """Called once the ranges have moved."""
+
+
+# Makes the methods that a simulation's config asks for, by name and in the order in which they act.
+MethodFactory = Callable[["Simulation"], dict[str, Method]]
+
+
+class Simulation:
+    def __init__(
+        self, model: nn.Module, config: QuantConfig, flow: Dataflow, plan: Plan, make_methods: MethodFactory | None
+    ) -> None:
+        """Check the plan against the model, and build its quantizers. The model is not changed until `attach`."""
+        self.model = model
+        self.config = config
+        self.enabled = config.enabled  # False runs the model in float
+        self.frozen = False  # True stops the ranges
+        self.trains_in_float = False  # True leaves only eval mode quantized; it is not saved
+        # Replaces the choice by train() and eval().
+        self.executor: Callable[[scopes.Scope], scopes.Call | None] | None = None
+        self.hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._make_methods = make_methods
+        self.adopt(flow, plan)
+
+    def adopt(self, flow: Dataflow, plan: Plan) -> None:
+        """Switch to a plan, with unknown ranges."""
+        with torch.inference_mode(False):
+            self.flow, self.plan = flow, plan
+            self.quantizers = QuantizerSet(plan, self._model_device())
+            self.sites = SiteTable(plan, flow, self.config, self.quantizers)
+            self.bind()
+            methods = self._make_methods(self) if self._make_methods else {}
+            self.state.methods.update(methods)
+            self.methods = list(methods.values())
+            self.weight_methods = [method for method in self.methods if method.alters_weights]
+
+    def bind(self) -> None:
+        """Find the plan's modules and tensors in the model as it is now."""
+        modules = dict(scopes.named_scopes(self.model))
+        self.sites.bind(modules)
+        self.quantizers.bind(modules)
+        self._nan_watch = NanWatch()
+        self.fake_quantizers = [module for module in modules.values() if isinstance(module, FakeQuantize)]  # the user's
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, trains_in_float=False)
+
+    @property
+    def state(self) -> State:
+        """Here because the keys of a `state_dict` are paths of attributes from the model."""
+        return self.quantizers.state
+
+    @property
+    def inside_attention(self) -> bool:
+        return self.config.attention == "inside"
+
+    def _model_device(self) -> torch.device:
+        tensor = next(chain(self.model.parameters(), self.model.buffers()), None)
+        return torch.device("cpu") if tensor is None else tensor.device
+
+    def follow(self) -> None:
+        """Move the ranges to the model's device."""
+        self.quantizers.to(self._model_device())
+
+    def before_ranges(self, run: Callable[[], Any]) -> None:
+        for method in self.methods:
+            method.before_ranges(self, run)
+        self.quantizers.read_gains()
+
+    @torch.no_grad()
+    def step(self, grad_scale: Tensor | float | None = None) -> None:
+        """Move the ranges by what the passes since the last step saw."""
+        if not self.enabled:
+            return
+        for method in self.methods:
+            method.before_step(self)
+        self.quantizers.step(self.frozen, self.config.methods.range_lr, grad_scale)
+        if self._nan_watch.has_just_seen_nan(self.model):
+            first = next(iter(self.quantizers.nonfinite_steps()), None)
+            warnings.warn(
+                f"Training has turned the weights NaN or infinite{f', with such values at {first}' if first else ''}. "
+                "Go back to the last checkpoint, and check the data and the learning rate. qat.report(model, batches) "
+                "shows whether a range is at fault.",
+                QatWarning,
+                stacklevel=4,
+            )
+        for method in self.methods:
+            method.after_step(self)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The module inside torch.compile's and DistributedDataParallel's wrappers."""
+    while True:
+        children = dict(model.named_children())
+        inner = next((children[name] for name in torch_private.WRAPPED_ATTRIBUTES if name in children), None)
+        inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else inner
+        if inner is None:
+            return model
+        model = inner
+
+
+def simulation_of(model: nn.Module) -> Simulation | None:
+    return unwrapped(model).__dict__.get("_qat")

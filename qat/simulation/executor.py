@@ -1,0 +1,309 @@
+"""The modes that run a prepared model: training, calibration, and eval as deployed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat import torch_private
+from qat.backends import quantize_dequantize
+from qat.errors import QatError
+from qat.intercept import attention, expressions, ops
+from qat.intercept.scopes import Call, Scope
+from qat.quantizers.ranges import Parameters, Quantizer
+from qat.quantizers.weights import WeightQuantizer, bias_scale, round_bias, unscale
+from qat.simulation.core import Simulation
+from qat.simulation.sites import Site
+
+
+def apply_grid(quantizer: Quantizer, x: Tensor, parameters: Parameters, block: tuple[int, ...] | None) -> Tensor:
+    spec = quantizer.spec
+    return quantize_dequantize(x, parameters[0], parameters[1], spec.qmin, spec.qmax, block, spec.zero_point_shift)
+
+
+def apply_own_grid(quantizer: Quantizer, x: Tensor) -> Tensor:
+    block = quantizer.block_for(x)
+    return apply_grid(quantizer, x, quantizer.parameters_of(x, block), block)
+
+
+class Executor(Call):
+    """Finds each op's site, and applies its quantizers. Subclasses say what applying one means."""
+
+    skips_idle = False  # whether ops that the config never quantizes may run without being counted
+
+    def __init__(self, simulation: Simulation, scope: Scope) -> None:
+        super().__init__(simulation, scope)
+        self.simulation = simulation
+
+    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def operand(self, site: Site, quantizer: Quantizer, x: Tensor) -> Tensor:
+        """An activation on its way into a site."""
+        return self.activation(quantizer, x)
+
+    def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def bias(self, site: Site, bias: Tensor) -> Tensor:
+        return bias
+
+    @torch_private.only_inlined
+    def __torch_function__(self, func: Any, types: Any, args: ops.Args = (), kwargs: ops.Kwargs | None = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            index = ops.traced_index(func)
+            if index == ops.NESTED_GRAPH:
+                # Inside these (checkpointing, torch.cond) the compiler switches the mode off, and sites would be lost.
+                torch_private.leave_graph(
+                    "qat cannot see inside a compiled checkpoint or torch.cond; use fullgraph=False"
+                )
+        else:
+            index = ops.INDEX.get(func)
+            if (
+                index is not None
+                and self.skips_idle
+                and self.scope
+                and self.simulation.sites.is_idle(self.scope, index)
+            ):
+                index = None
+        if index is None or self.scope is None or self.scope.is_loss:
+            return func(*args, **kwargs)
+        op = ops.OPS[index]
+        if op.kind == "multi_head_attention" or (op.kind == "attention" and self.simulation.inside_attention):
+            return attention.decompose(self, op, args, kwargs)
+        return self.run(self.scope, op, func, args, kwargs)
+
+    def run(self, scope: Scope, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
+        operands = op.operands(args, kwargs)
+        for operand in operands:
+            if operand.is_floating_point():
+                break
+        else:
+            return function(*args, **kwargs)
+        expression = expressions.traced() if torch.compiler.is_dynamo_compiling() else expressions.running().expression
+        key = (scope.path, op.kind, expression + self.label)
+        site = self.find(key, scope, op, operands)
+        if site is None:
+            result = function(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                self.simulation.sites.ran_in_float(key, result)
+            return result
+        if site.is_float:
+            return function(*args, **kwargs)
+        return self.run_site(site, op, function, operands, args, kwargs)
+
+    def find(self, key: tuple[str, str, str], scope: Scope, op: ops.Op, operands: list[Tensor]) -> Site | None:
+        table = self.simulation.sites
+        calls = table.by_key.get(key)
+        if calls is None:
+            torch_private.leave_graph("qat met an op that is not in its plan; run qat.calibrate on such inputs")
+            calls = table.admit(key, scope, op, operands)
+        occurrence = self.count(key)
+        return calls[occurrence] if occurrence < len(calls) else calls[-1]
+
+    def run_site(
+        self,
+        site: Site,
+        op: ops.Op,
+        function: Callable[..., Any],
+        operands: list[Tensor],
+        args: ops.Args,
+        kwargs: ops.Kwargs,
+    ) -> Any:
+        target = operands[0] if op.writes_in_place(args, kwargs) else kwargs.get("out")
+        if target is not None or site.inputs or site.weights:
+            if target is operands[0]:
+                # Work on a copy, and write the quantized result back: the caller may discard what the op returns.
+                operands[0] = target.clone()
+            elif target is not None:
+                kwargs = {name: value for name, value in kwargs.items() if name != "out"}
+            self.quantize_operands(site, operands)
+            args, kwargs = op.with_operands(args, kwargs, operands)
+        result = self.compute(site, op, function, args, kwargs)
+        if site.output is not None:
+            if isinstance(result, Tensor):
+                result = self.activation(site.output, result) if result.is_floating_point() else result
+            else:
+                quantized = [self.activation(site.output, part) for part in result[: op.outputs]]
+                result = (*quantized, *result[op.outputs :])
+        return result if target is None else target.copy_(result)
+
+    def quantize_operands(self, site: Site, operands: list[Tensor]) -> None:
+        for slot, quantizer in site.inputs:
+            if slot < len(operands) and operands[slot].is_floating_point():
+                operands[slot] = self.operand(site, quantizer, operands[slot])
+        bias = None if site.bias_slot is None or site.bias_slot >= len(operands) else operands[site.bias_slot]
+        for slot, weight_quantizer in site.weights:
+            weight = operands[slot]
+            if weight.shape == weight_quantizer.shape:
+                operands[slot] = self.weight(site, weight_quantizer, weight, bias)
+            elif weight_quantizer.weight_plan.tensor is not None:
+                raise QatError(
+                    f"{weight_quantizer.name} had the shape {weight_quantizer.shape} when the model was prepared, and "
+                    f"now has {tuple(weight.shape)}. Call qat.remove, change the model, and prepare it again."
+                )
+            else:
+                # A slice of a table that follows the input's length has no fixed ranges, so it brings its own.
+                operands[slot] = self.resized_weight(weight_quantizer, weight)
+                return
+        if bias is not None and site.rounds_own_bias:
+            operands[site.bias_slot] = self.bias(site, bias)  # type: ignore[index]
+
+    def resized_weight(self, quantizer: WeightQuantizer, weight: Tensor) -> Tensor:
+        return apply_grid(quantizer, weight, quantizer.parameters_of(weight, None), None)
+
+    def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
+        return function(*args, **kwargs)
+
+
+class Training(Executor):
+    """Quantizes with the committed ranges, and shows the data to their observers."""
+
+    def __init__(self, simulation: Simulation, scope: Scope, observing: bool) -> None:
+        super().__init__(simulation, scope)
+        self.observing = observing
+        self.moving = not simulation.frozen
+
+    def again(self) -> Call:
+        twin = super().again()
+        assert isinstance(twin, Training)
+        twin.observing = False
+        return twin
+
+    def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+        for method in self.simulation.methods:
+            result = method.after_call(self, module, args, kwargs, result)
+        return result
+
+    def _quantize(self, quantizer: Quantizer, x: Tensor, observe: bool) -> Tensor:
+        if not quantizer.ready:
+            if observe:
+                quantizer.observe(x)
+                self.simulation.quantizers.saw_unknown = True
+            return apply_own_grid(quantizer, x)
+        if quantizer.table is None:
+            return apply_own_grid(quantizer, x)
+        if observe and self.moving and not quantizer.spec.learned:
+            quantizer.observe(x)
+        return apply_grid(quantizer, x, quantizer.parameters(self.moving), quantizer.block)
+
+    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        return self._quantize(quantizer, x, self.observing) if x.numel() else x
+
+    def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not quantizer.ready:
+            self.simulation.quantizers.saw_unknown = True
+        quantized = self._quantize(quantizer, quantizer.scaled(weight), self.observing and not quantizer.read_at_step)
+        if quantizer.multiplier is not None:
+            quantized = unscale(quantized, quantizer.multiplier, weight.reshape(quantizer.view)).to(weight.dtype)
+        if quantizer.view != quantizer.shape:
+            quantized = quantized.reshape(quantizer.shape)
+        for method in self.simulation.weight_methods:
+            quantized = method.weight(quantizer, weight, quantized)
+        return quantized
+
+    def bias(self, site: Site, bias: Tensor) -> Tensor:
+        grid, quantizer = site.input_grid, site.weights[0][1]
+        if grid is None or not (grid.ready and quantizer.ready):
+            return bias
+        return round_bias(bias, bias_scale(grid.parameters().scale, quantizer.parameters().scale))
+
+
+class Calibration(Executor):
+    """Runs in float, and shows the data to the observers."""
+
+    def __init__(self, simulation: Simulation, scope: Scope, searched: set[Quantizer] | None = None) -> None:
+        super().__init__(simulation, scope)
+        self.searched = set() if searched is None else searched  # computed weights that earlier batches have shown
+
+    def find(self, key: tuple[str, str, str], scope: Scope, op: ops.Op, operands: list[Tensor]) -> Site | None:
+        table = self.simulation.sites
+        site = table.exact(key, self.count(key))
+        if site is None:
+            table.incomplete = True
+        return site
+
+    def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+        assert self.scope is not None
+        if self.simulation.sites.stranded(self.scope.path, self.counts):
+            self.simulation.sites.incomplete = True
+        return result
+
+    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        quantizer.observe(x, calibrating=True)
+        return x
+
+    def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not quantizer.read_at_step and quantizer not in self.searched:
+            quantizer.observe(quantizer.scaled(weight))
+            if quantizer.table is not None and not quantizer.table.observer.extrema_only:
+                self.searched.add(quantizer)  # a search is slow, and the next batch would give the same range
+        return weight
+
+    def resized_weight(self, quantizer: WeightQuantizer, weight: Tensor) -> Tensor:
+        return weight
+
+
+class Evaluation(Executor):
+    """Computes what the deployed model does, and changes nothing.
+
+    A layer with a folded BatchNorm runs on its folded codes divided by the norm's gain, and the norm then runs with
+    the rounded bias. The result is the folded layer's, and each module still returns what its name says.
+    """
+
+    def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+        if self.scope is not None and not torch.compiler.is_compiling():
+            self.simulation.sites.check_path(self.scope.path, self.counts)
+        return result
+
+    def require(self, quantizer: Quantizer) -> None:
+        if not quantizer.ready:
+            torch_private.leave_graph("qat has no range for a site; call qat.calibrate first")
+            self.simulation.quantizers.read_known()
+            if not quantizer.ready:
+                raise QatError(
+                    f"{quantizer.name} has no range yet, and eval mode never takes one from its input. Call "
+                    "qat.calibrate(model, batches) with data that reaches it, or train with qat.step(model)."
+                )
+
+    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        if not x.numel():
+            return x
+        if quantizer.table is None:
+            return apply_own_grid(quantizer, x)
+        self.require(quantizer)
+        return apply_grid(quantizer, x, quantizer.parameters(), None)
+
+    def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
+        self.require(quantizer)
+        folded, scale, offset = quantizer.deployed(weight, bias)
+        quantized = apply_grid(quantizer, folded, Parameters(scale, offset), quantizer.block)
+        if quantizer.norm is not None:
+            gain = quantizer.norm.gain().view(quantizer.channels)
+            quantized = unscale(quantized, gain, weight.reshape(quantizer.view)).to(weight.dtype)
+        return quantized if quantizer.view == quantizer.shape else quantized.reshape(quantizer.shape)
+
+    def bias(self, site: Site, bias: Tensor) -> Tensor:
+        deployed = site.weights[0][1].deployed_bias(bias)
+        assert deployed is not None
+        return round_bias(deployed, site.deployed_bias_scale(bias))
+
+    def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
+        layer = site.folded_into
+        if layer is None or layer.input_grid is None or "bias" not in op.names:
+            return function(*args, **kwargs)
+        own = None if layer.bias is None else layer.bias.whole()
+        weight = layer.weights[0][1]
+        deployed = weight.deployed_bias(own)
+        assert deployed is not None and weight.norm is not None
+        correction = round_bias(deployed, layer.deployed_bias_scale(own)) - weight.norm.fold_bias(own)
+        named = {**dict(zip(op.names, args, strict=False)), **kwargs}
+        shift = named.get("bias")
+        named["bias"] = (
+            correction.to(named["running_mean"].dtype) if shift is None else shift + correction.to(shift.dtype)
+        )
+        return function(**named)

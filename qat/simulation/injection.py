@@ -1,0 +1,193 @@
+"""Records a model, plans its quantizers, and extends the plan while calibrating."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from qat.config import QuantConfig
+from qat.errors import QatError, QatWarning
+from qat.intercept import frozen_norms, scopes
+from qat.intercept.dataflow import Dataflow, Node
+from qat.intercept.recording import Recorder, untouched
+from qat.planning.plan import Plan
+from qat.planning.planner import is_skipped, make_plan
+from qat.quantizers import distributed
+from qat.quantizers.ranges import Quantizer
+from qat.simulation.attachment import attach, detach, stand_in
+from qat.simulation.core import MethodFactory, Simulation
+from qat.simulation.executor import Calibration
+from qat.torch_private import has_forward
+
+Run = Callable[[], Any]
+
+
+@contextmanager
+def executing(simulation: Simulation, executor: Callable[[scopes.Scope], scopes.Call | None]) -> Iterator[None]:
+    """Run the model under another mode than training's or eval's."""
+    before, simulation.executor = simulation.executor, executor
+    try:
+        yield
+    finally:
+        simulation.executor = before
+
+
+def _record(simulation: Simulation, run: Run) -> list[Node]:
+    """The ops of one pass in eval mode and one in training mode, which may have branches of its own."""
+    nodes: list[Node] = []
+    failures: dict[str, Exception] = {}
+    for mode in ("eval", "training"):
+        recorder = Recorder(simulation.model, simulation.inside_attention, in_eval=mode == "eval")
+        try:
+            with untouched(simulation.model, mode == "training"), executing(simulation, recorder.begin):
+                nodes += recorder.record(run)
+        except Exception as error:
+            failures[mode] = error
+    if len(failures) == 2:
+        raise failures["eval"]
+    for mode, failure in failures.items():  # a detector, for one, trains only with targets
+        message = f"The inputs fail in {mode} mode ({failure!r}), so ops that run only there are not planned."
+        warnings.warn(message, QatWarning, stacklevel=2)
+    return nodes
+
+
+def _plan(simulation: Simulation, flow: Dataflow) -> Plan:
+    names = [scopes.module_path(name) for name, _ in simulation.model.named_parameters()]
+    plan = make_plan(flow, simulation.config, names)
+    known = {site.node for site in simulation.plan.sites}
+    missed = [site for site in plan.sites if not site.intended and site.node not in known]
+    if missed:
+        lines = "".join(f"\n  {site.name}: {site.float_reason}" for site in missed[:8])
+        lines += f"\n  and {len(missed) - 8} more; qat.report(model) lists all" if len(missed) > 8 else ""
+        if simulation.config.strict:
+            raise QatError(f"These ops would run in float, which strict forbids:{lines}")
+        warnings.warn(f"These ops run in float:{lines}", QatWarning, stacklevel=2)
+    return plan
+
+
+def _check_scripts(model: nn.Module, config: QuantConfig) -> None:
+    """TorchScript runs its ops out of any mode's sight, so no recording would list them."""
+    paths = [
+        path
+        for path, module in scopes.named_scopes(model)
+        if isinstance(module, torch.jit.ScriptModule)
+        and any(True for _ in module.parameters(recurse=False))
+        and not is_skipped(config.resolve(path, "linear"))
+    ]
+    if paths:
+        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+        message = (
+            f"TorchScript hides its ops, so the weights of {paths[0]!r}{more} stay in float. "
+            "Use the module as it was before scripting, or skip it with a rule."
+        )
+        if config.strict:
+            raise QatError(message)
+        warnings.warn(message, QatWarning, stacklevel=2)
+
+
+def inject(model: nn.Module, config: QuantConfig, run: Run, make_methods: MethodFactory) -> Simulation:
+    """Prepare a model from a function that runs it. If that fails, the model is as it was."""
+    for path, module in model.named_modules():
+        if scopes.scope_of(module) is not None:
+            raise QatError(
+                f"{f'The submodule {path!r}' if path else 'This model'} is already prepared. "
+                "Call qat.remove on it first to prepare it anew."
+            )
+    if unmatched := config.unmatched(path for path, _ in scopes.named_scopes(model)):
+        warnings.warn(f"No module of this model matches {', '.join(map(repr, unmatched))}.", QatWarning, stacklevel=2)
+    flow = Dataflow()
+    simulation = Simulation(model, config, flow, Plan((), (), {}), make_methods)
+    try:
+        attach(simulation)
+        if not config.enabled:
+            return simulation
+        _check_scripts(model, config)
+        stand_in(simulation, frozen_norms.find(scopes.named_scopes(model)))
+        for nodes in distributed.from_all_ranks(_record(simulation, run)):
+            flow.add(nodes)
+        simulation.adopt(flow, _plan(simulation, flow))
+        stand_in(simulation, frozen_norms.recorded(flow))
+        simulation.quantizers.read_gains()
+        if not simulation.quantizers:
+            raise QatError(
+                "Nothing in this model would be quantized. The example inputs must run a module's forward on float "
+                "values, and the config's `include` and rules must leave some op in."
+            )
+    except BaseException:
+        detach(simulation)
+        raise
+    return simulation
+
+
+def replan(simulation: Simulation, flow: Dataflow) -> None:
+    """Plan again, and keep what is known of the quantizers that stay."""
+    old = {quantizer.plan: quantizer for quantizer in simulation.quantizers}
+    simulation.adopt(flow, _plan(simulation, flow))
+    for quantizer in simulation.quantizers:
+        if quantizer.plan in old:
+            quantizer.take_over(old[quantizer.plan])
+    simulation.quantizers.read_known()
+    simulation.quantizers.read_gains()
+
+
+def calibrate(simulation: Simulation, runs: Iterable[Run]) -> None:
+    """Set the ranges from float passes in eval mode. Ops that the plan lacks join it."""
+    if not simulation.config.enabled:
+        return
+    if any(
+        scopes.scope_of(module) is None and has_forward(module) for _, module in scopes.named_scopes(simulation.model)
+    ):
+        attach(simulation)  # modules have been swapped in, such as a new head
+    simulation.follow()
+    simulation.quantizers.read_gains()
+    _clear_pending(simulation)
+    extended, count = False, 0
+    searched: set[Quantizer] = set()
+    try:
+        for run in runs:
+            count += 1
+            pending = [tensor for table in simulation.quantizers.tables for tensor, _ in table.in_calibration.pending()]
+            saved = [(tensor, tensor.clone()) for tensor in pending]
+            if not _observe(simulation, run, searched):
+                # Without their sites, this batch's values may have gone to other observers.
+                for tensor, before in saved:
+                    tensor.copy_(before)
+                flow = Dataflow(dict(simulation.flow.nodes))
+                flow.add(_record(simulation, run))
+                replan(simulation, flow)
+                extended = True
+                _observe(simulation, run, searched)
+        counts, flags = zip(*distributed.from_all_ranks((count, extended)), strict=True)
+        if not any(counts):
+            raise QatError("qat.calibrate got no batches. Was the iterator already used up?")
+        if any(flags) and distributed.is_distributed():
+            flow = Dataflow()
+            for nodes in distributed.from_all_ranks(list(simulation.flow.nodes.values())):
+                flow.add(nodes)
+            replan(simulation, flow)
+    except BaseException:
+        _clear_pending(simulation)
+        raise
+    simulation.quantizers.restart_ranges()
+
+
+def _observe(simulation: Simulation, run: Run, searched: set[Quantizer]) -> bool:
+    """Whether the plan had every op of this pass."""
+    simulation.sites.incomplete = False
+    with (
+        untouched(simulation.model, training=False),
+        executing(simulation, partial(Calibration, simulation, searched=searched)),
+    ):
+        run()
+    return not simulation.sites.incomplete
+
+
+def _clear_pending(simulation: Simulation) -> None:
+    for table in simulation.quantizers.tables:
+        table.discard_pending()

@@ -1,0 +1,42 @@
+"""From what users pass to the public functions, to a simulation and to runs of its model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from qat.errors import QatError
+from qat.simulation.core import Simulation, simulation_of
+
+
+def call_with(model: Callable[..., Any], inputs: Any) -> Any:
+    """Call a model on a tensor, on positional arguments in a tuple or list, or on keyword arguments in a mapping."""
+    try:
+        if isinstance(inputs, Mapping):
+            return model(**inputs)
+        return model(*inputs) if type(inputs) in (tuple, list) else model(inputs)
+    except (TypeError, NotImplementedError) as error:
+        error.add_note(
+            "qat passes a tuple or list as positional arguments, and a mapping as keyword arguments. If a batch "
+            "holds more than the model takes, such as labels, say how to run it: forward=lambda batch: model(batch[0])."
+        )
+        raise
+
+
+def runs_on(
+    model: nn.Module, batches: Iterable[Any], forward: Callable[[Any], Any] | None, caller: str
+) -> Iterator[Callable[[], Any]]:
+    """For each batch, a function that runs the model on it."""
+    if isinstance(batches, (Tensor, Mapping)):
+        raise QatError(f"{caller} takes an iterable of batches, not one batch. Pass [batch].")
+    return (partial(forward or partial(call_with, model), batch) for batch in batches)
+
+
+def require_simulation(model: nn.Module) -> Simulation:
+    simulation = simulation_of(model)
+    if simulation is None:
+        raise QatError(f"This {type(model).__name__} is not prepared. Call qat.prepare or qat.load on it first.")
+    return simulation
