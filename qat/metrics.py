@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from qat.sqnr import sqnr_of_tensors
+
 __all__ = ["SQNR"]
 
 
@@ -38,4 +40,4 @@ class SQNR(Metric):
         self.noise += (preds - target).square().sum()
 
     def compute(self) -> Tensor:
-        return torch.where(self.noise == 0, torch.inf, 10 * torch.log10(self.signal / self.noise))
+        return sqnr_of_tensors(self.signal, self.noise)

@@ -19,10 +19,11 @@ from qat.planning.planner import make_plan
 from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer
 from qat.report.probes import Measuring, OnlySites, Recalibration
-from qat.report.statistics import Statistics, in_decibels
+from qat.report.statistics import Statistics
 from qat.simulation.core import Simulation
 from qat.simulation.executor import Evaluation, Executor
 from qat.simulation.injection import executing
+from qat.sqnr import sqnr_db
 
 Mode = Callable[[Scope], Executor]
 
@@ -51,7 +52,7 @@ class Distance:
 
     @property
     def sqnr(self) -> float | None:
-        return in_decibels(self.signal, self.noise) if self.signal else None
+        return sqnr_db(self.signal, self.noise) if self.signal else None
 
 
 class Bench:

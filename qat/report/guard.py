@@ -24,12 +24,12 @@ from qat.quantizers.weights import WeightQuantizer
 from qat.report import overrides
 from qat.report.bench import float_outputs
 from qat.report.decisions import Decisions
-from qat.report.statistics import in_decibels
 from qat.report.text import counted, decibels, some
 from qat.simulation.core import Simulation
 from qat.simulation.executor import Evaluation
 from qat.simulation.injection import Run, executing
 from qat.simulation.sites import Site
+from qat.sqnr import sqnr_db
 
 logger = logging.getLogger("qat")
 
@@ -181,7 +181,7 @@ def _closeness(exact: Tensor, output: Tensor) -> float:
         means = parts.sum(-1, keepdim=True) / usable.sum(-1, keepdim=True).clamp(min=1)
         views.append((parts - means).where(usable, 0))
     powers = [torch.linalg.vector_norm(view.flatten(1), dim=1).tolist() for view in views]
-    return min((in_decibels(signal**2, noise**2) for signal, noise in powers if signal), default=math.inf)
+    return min((sqnr_db(signal**2, noise**2) for signal, noise in powers if signal), default=math.inf)
 
 
 def _remedy(simulation: Simulation, culprits: list[Quantizer]) -> str | None:

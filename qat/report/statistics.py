@@ -12,16 +12,10 @@ from qat.quantizers.ranges import Parameters, Quantizer
 from qat.quantizers.weights import WeightQuantizer
 from qat.report.contents import INNER_BINS, MARGIN_BINS, Histogram
 from qat.simulation.executor import apply_grid
+from qat.sqnr import sqnr_db
 
 _BINS = INNER_BINS + 2 * MARGIN_BINS
 _CHUNK = 2**22  # values; a language model's logits are too large to copy several times
-
-
-def in_decibels(signal: float, noise: float) -> float:
-    if noise == 0:
-        return math.inf
-    ratio = signal / noise
-    return 10 * math.log10(ratio) if ratio > 0 else -math.inf
 
 
 class Statistics:
@@ -78,7 +72,7 @@ class Statistics:
 
     @property
     def sqnr(self) -> float:
-        return in_decibels(self.signal, self.noise)
+        return sqnr_db(self.signal, self.noise)
 
     @property
     def zeroed_share(self) -> float:

@@ -6,11 +6,12 @@ import csv
 import math
 import shlex
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from qat.report.contents import Contents, Finding, LayerRow, SiteRow
+from qat.tables import printable, table
 
 _WIDTH = 110
 _MANY_ROWS = 80  # beyond this, the findings would scroll out of sight
@@ -21,11 +22,6 @@ AFTER_TRAINING = (
     "SQNR compares with the same weights in float, but training has adapted them to their grids. "
     "Judge a remedy by the metric of a new run."
 )
-
-
-def printable(text: str) -> str:
-    """A name must not break a line, nor steer the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def spreadsheet_cell(value: Any) -> Any:
@@ -105,7 +101,7 @@ def full(contents: Contents) -> str:
     parts = [summary(contents)]
     if contents.layers:
         rows = [[row["layer"], sensitivity(row)] for row in contents.layers[:_FEW_NAMES]]
-        parts.append(_table([["most sensitive layers", "output SQNR"], *rows], right={1}))
+        parts.append(table([["most sensitive layers", "output SQNR"], *rows]))
     if contents.sites:
         parts.append(_site_table(contents.noisiest(_FEW_ROWS) if is_cut else contents.sites))
     if is_cut:
@@ -126,19 +122,7 @@ def _site_table(sites: list[SiteRow]) -> str:
     for row in sites:
         figures = [interval(row["low"], row["high"]), decibels(row["sqnr"]), percent(row["clipped"]), levels(row)]
         rows.append([row["site"], row["tensor"], row["grid"], *figures, row["note"]])
-    return _table(rows, right={4, 5, 6})
-
-
-def _table(rows: list[list[str]], right: Collection[int]) -> str:
-    """The first row is the header. Columns with nothing below it are dropped."""
-    columns = []
-    for index, column in enumerate(zip(*rows, strict=True)):
-        if any(column[1:]):
-            head, *cells = map(printable, column)
-            width = max(map(len, [head, *cells]))
-            pad = str.rjust if index in right else str.ljust
-            columns.append([pad(cell, width) for cell in (head, "-" * width, *cells)])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+    return table(rows, right={4, 5, 6}, drop_empty=True)
 
 
 def write_csv(contents: Contents, path: Path) -> None:
