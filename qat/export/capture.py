@@ -18,7 +18,7 @@ from qat.intercept.scopes import Scope
 from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer, bias_codes
 from qat.simulation.core import Simulation
-from qat.simulation.executor import Evaluation
+from qat.simulation.evaluation import Evaluation
 from qat.simulation.sites import Site
 
 INT32 = (-(2**31), 2**31 - 1)

@@ -28,7 +28,7 @@ from qat.intercept.scopes import scope_of
 from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.core import Simulation, unwrapped
-from qat.simulation.executor import Evaluation
+from qat.simulation.evaluation import Evaluation
 from qat.simulation.injection import executing
 from qat.simulation.sites import Site
 

@@ -37,7 +37,7 @@ from qat.observers.mapping import spec_qparams
 from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.core import Simulation
-from qat.simulation.executor import Evaluation
+from qat.simulation.evaluation import Evaluation
 from qat.simulation.injection import executing
 from qat.simulation.sites import Site
 

@@ -19,7 +19,8 @@ from qat.intercept.recording import untouched
 from qat.intercept.scopes import Scope
 from qat.quantizers.ranges import Quantizer
 from qat.simulation.core import Simulation
-from qat.simulation.executor import Evaluation, apply_grid
+from qat.simulation.evaluation import Evaluation
+from qat.simulation.executor import apply_grid
 from qat.simulation.injection import executing
 
 _BOUNDARY_SHARE = 0.02  # of a layer's values; if more of them differ, rounding alone is no likely cause

@@ -14,7 +14,7 @@ from qat.errors import QatError
 from qat.intercept.recording import untouched
 from qat.intercept.scopes import current_call
 from qat.quantizers import distributed
-from qat.simulation.executor import Evaluation
+from qat.simulation.evaluation import Evaluation
 from qat.simulation.injection import executing
 from qat.simulation.inputs import require_simulation, runs_on
 from qat.torch_private import BatchNorm

@@ -21,7 +21,7 @@ from qat.intercept.scopes import Scope
 from qat.quantizers import distributed
 from qat.quantizers.weights import FoldedNorm, TensorRef, WeightQuantizer
 from qat.simulation.core import FIRST_BATCHES, Method, Simulation
-from qat.simulation.executor import Evaluation
+from qat.simulation.evaluation import Evaluation
 from qat.simulation.injection import Run, executing
 from qat.simulation.sites import Site
 

@@ -21,7 +21,8 @@ from qat.quantizers.weights import WeightQuantizer
 from qat.report.probes import Measuring, OnlySites, Recalibration
 from qat.report.statistics import Statistics
 from qat.simulation.core import Simulation
-from qat.simulation.executor import Evaluation, Executor
+from qat.simulation.evaluation import Evaluation
+from qat.simulation.executor import Executor
 from qat.simulation.injection import executing
 from qat.sqnr import sqnr_db
 

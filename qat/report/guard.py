@@ -26,7 +26,7 @@ from qat.report.bench import float_outputs
 from qat.report.decisions import Decisions
 from qat.report.text import counted, decibels, some
 from qat.simulation.core import Simulation
-from qat.simulation.executor import Evaluation
+from qat.simulation.evaluation import Evaluation
 from qat.simulation.injection import Run, executing
 from qat.simulation.sites import Site
 from qat.sqnr import sqnr_db

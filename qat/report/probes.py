@@ -13,7 +13,8 @@ from qat.quantizers.ranges import Parameters, Quantizer
 from qat.quantizers.weights import WeightQuantizer
 from qat.report.statistics import Statistics
 from qat.simulation.core import Simulation
-from qat.simulation.executor import Calibration, Evaluation
+from qat.simulation.evaluation import Evaluation
+from qat.simulation.executor import Calibration
 from qat.simulation.sites import Site
 
 

@@ -13,7 +13,8 @@ from qat import torch_private
 from qat.intercept import frozen_norms, scopes
 from qat.observers.base import RangeModule
 from qat.simulation.core import Simulation
-from qat.simulation.executor import Evaluation, Training
+from qat.simulation.evaluation import Evaluation
+from qat.simulation.executor import Training
 from qat.simulation.shortcuts import DirectTraining
 
 REPLAY = "_qat_replay"  # where a model keeps its CUDA graphs
