@@ -11,10 +11,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qat import backends, observers
+from qat.backends.formats import Integers, NumberFormat
+from qat.backends.grid import BlockSize
 from qat.config.schema import Spec
 from qat.errors import ConfigError, QatError
 from qat.observers.base import Observer, RangeModule, integer_limits
-from qat.observers.mapping import Grid, block_extrema, grid_qparams
+from qat.observers.mapping import block_extrema
 
 
 class FakeQuantize(RangeModule):
@@ -39,7 +41,7 @@ class FakeQuantize(RangeModule):
         super().__init__()
         self.dynamic = isinstance(observer, Spec) and observer.dynamic
         self.observer: Any = _build(observer, observer_args)
-        self.grid = self.observer.grid if isinstance(self.observer, Observer) else _foreign_grid(self.observer)
+        self.format = self.observer.format if isinstance(self.observer, Observer) else _foreign_format(self.observer)
         self.observer_enabled = True
         self.fake_quant_enabled = True
         self._stepped = False  # commit() has been called
@@ -82,10 +84,9 @@ class FakeQuantize(RangeModule):
         if self._calibrating or not self.fake_quant_enabled:
             return x
 
-        grid = self.grid
         block_size = self._blocks_for(x.shape)
         if self.dynamic:
-            scale, zero_point = grid_qparams(*block_extrema(x, block_size), grid)
+            scale, zero_point = self.format.qparams(*block_extrema(x, block_size))
         else:
             scale, zero_point = self.calculate_qparams()
             # A copy, since another call may move the range before this one's backward pass.
@@ -99,11 +100,9 @@ class FakeQuantize(RangeModule):
                         f"{tuple(counts)}. Use one per tensor, or a dynamic Spec."
                     )
                 scale, zero_point = scale.reshape(counts), zero_point.reshape(counts)
-        if grid.zero_point_domain == "float":
-            return _in_float_domain(x, scale, zero_point, grid, block_size)
-        return backends.quantize_dequantize(
-            x, scale, -zero_point, grid.qmin, grid.qmax, block_size, grid.zero_point_shift
-        )
+        if self.format.zero_point_domain == "float":
+            return _in_float_domain(x, scale, zero_point, self.format, block_size)
+        return self.format.quantize_dequantize(x, scale, -zero_point, block_size)
 
     def commit(self) -> None:
         """Move the range by what has been observed since the last commit. Every rank must call this."""
@@ -202,18 +201,18 @@ def _build(observer: Any, arguments: dict[str, Any]) -> Any:
     return observer
 
 
-def _foreign_grid(observer: nn.Module) -> Grid:
-    """The grid of an observer that is not ours, under the names that torch.ao, torchao and we use."""
+def _foreign_format(observer: nn.Module) -> Integers:
+    """The format of an observer that is not ours, under the names that torch.ao, torchao and we use."""
     for least, greatest in (("qmin", "qmax"), ("quant_min", "quant_max")):
         if getattr(observer, least, None) is not None and getattr(observer, greatest, None) is not None:
-            return Grid(int(getattr(observer, least)), int(getattr(observer, greatest)))
+            return Integers(int(getattr(observer, least)), int(getattr(observer, greatest)))
     dtype = getattr(observer, "dtype", getattr(observer, "target_dtype", None))
     if dtype is None:
         raise ConfigError(
             f"{type(observer).__name__} does not say which integers it maps to. "
             "Give it qmin and qmax attributes, or quant_min and quant_max, or an integer dtype."
         )
-    return Grid(*integer_limits(dtype))
+    return Integers(*integer_limits(dtype))
 
 
 def _has_range(observer: nn.Module) -> bool:
@@ -225,13 +224,13 @@ def _has_range(observer: nn.Module) -> bool:
     return getattr(observer, "scale", None) is not None
 
 
-def _in_float_domain(x: Tensor, scale: Tensor, middle: Tensor, grid: Grid, block_size: Sequence[int] | None) -> Tensor:
+def _in_float_domain(x: Tensor, scale: Tensor, middle: Tensor, format: NumberFormat, block_size: BlockSize) -> Tensor:
     """Quantize relative to the value of the first code, which takes the place of an integer zero point."""
-    first = middle - (grid.middle - grid.qmin) * scale
+    first = middle - (format.middle - format.lowest) * scale
     for axis, block in enumerate(block_size or ()):
         first = first.repeat_interleave(block, axis) if first.shape[axis] > 1 else first
     shifted = x.to(torch.promote_types(x.dtype, torch.float32)) - first
-    on_grid = backends.quantize_dequantize(shifted, scale, torch.zeros_like(scale), 0, grid.steps, block_size)
+    on_grid = backends.quantize_dequantize(shifted, scale, torch.zeros_like(scale), 0, format.levels - 1, block_size)
     return (on_grid + first).to(x.dtype)
 
 

@@ -15,12 +15,12 @@ BlockSize = Sequence[int] | None
 _PRECISION = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24, torch.float64: 53}
 
 
-def holds(dtype: torch.dtype, qmin: int, qmax: int) -> bool:
+def holds(dtype: torch.dtype, qmin: float, qmax: float) -> bool:
     """Whether a float dtype holds every code of the grid exactly."""
     return max(-qmin, qmax) <= 2 ** _PRECISION[dtype]
 
 
-def compute_dtype(dtype: torch.dtype, qmin: int = 0, qmax: int = 1) -> torch.dtype:
+def compute_dtype(dtype: torch.dtype, qmin: float = 0, qmax: float = 1) -> torch.dtype:
     """float32, unless the input or the grid has more bits than that holds."""
     wide = dtype in (torch.float64, torch.int32, torch.int64) or not holds(torch.float32, qmin, qmax)
     return torch.float64 if wide else torch.float32

@@ -11,6 +11,7 @@ Gradients pass straight through R. An element is inside the range when the clamp
     clamped     0       q + offset + h          scale
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,13 +38,16 @@ def quantize_dequantize(
     input: Tensor,
     scale: Tensor,
     offset: Tensor,
-    qmin: int,
-    qmax: int,
+    qmin: float,
+    qmax: float,
     block_size: BlockSize = None,
     zero_point_shift: float = 0.0,
+    rounding: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
+    """A number format other than integers gives its own `rounding` for R."""
     x, scale, offset = _operands(input, scale, offset, block_size, compute_dtype(input.dtype, qmin, qmax))
-    return _restore(_QuantizeDequantize.apply(x, scale, offset, qmin, qmax, zero_point_shift), input, input.dtype)
+    y = _QuantizeDequantize.apply(x, scale, offset, qmin, qmax, zero_point_shift, rounding)
+    return _restore(y, input, input.dtype)
 
 
 def _operands(
@@ -81,9 +85,11 @@ class _Quantize(torch.autograd.Function):
 
 class _QuantizeDequantize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, offset: Tensor, qmin: int, qmax: int, shift: float) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, scale: Tensor, offset: Tensor, qmin: float, qmax: float, shift: float, rounding: Any
+    ) -> Tensor:
         u = x / scale
-        unclamped = (u - shift if shift else u).round() - offset
+        unclamped = (torch.round if rounding is None else rounding)(u - shift if shift else u) - offset
         q = unclamped.clamp(qmin, qmax)
         steps = q + offset + shift if shift else q + offset
         if any(ctx.needs_input_grad):
@@ -102,4 +108,4 @@ class _QuantizeDequantize(torch.autograd.Function):
             grad_scale = (grad * slope).sum_to_size(ctx.shapes[0])
         if scale is not None:
             grad_offset = (torch.where(inside, 0.0, grad) * scale).sum_to_size(ctx.shapes[1])
-        return torch.where(inside, grad, 0.0), grad_scale, grad_offset, None, None, None
+        return torch.where(inside, grad, 0.0), grad_scale, grad_offset, None, None, None, None

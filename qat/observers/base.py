@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from qat.backends import fused
+from qat.backends.formats import Integers, NumberFormat, ZeroPointDomain
 from qat.config.schema import Mapping, Spec
 from qat.errors import ConfigError, QatError
-from qat.observers.mapping import Grid, ZeroPointDomain, block_counts, block_extrema, block_nonfinite, grid_qparams
+from qat.observers.mapping import block_counts, block_extrema, block_nonfinite
 
 Reduction = Literal["min", "max", "sum"]
 _IDENTITY = {"min": math.inf, "max": -math.inf, "sum": 0.0}
@@ -100,11 +101,13 @@ class Observer(RangeModule):
             raise ConfigError(f"block_size is {tuple(block_size)}; sizes are positive, or -1 for a whole axis.")
         is_int = zero_point_domain == "int"
         keeps_zero = is_int if preserve_zero is None else preserve_zero
-        self.grid = Grid(qmin, qmax, mapping, scale_floor, zero_point_shift, keeps_zero, zero_point_domain, scale_dtype)
+        self.format: NumberFormat = Integers(
+            qmin, qmax, mapping, scale_floor, zero_point_shift, keeps_zero, zero_point_domain, scale_dtype
+        )
         self.axis = axis
         self.block_size = None if block_size is None else tuple(block_size)
         self.zero_point_dtype = zero_point_dtype or (torch.int32 if is_int else torch.float32)
-        _check_zero_point_dtype(self.zero_point_dtype, self.grid)
+        _check_zero_point_dtype(self.zero_point_dtype, self.format)
 
         self.shape: tuple[int, ...] | None = None  # of the stand-alone scale, once a tensor has been seen
         self._saved: dict[str, Reduction] = {}
@@ -133,12 +136,12 @@ class Observer(RangeModule):
         )
 
     @property
-    def qmin(self) -> int:
-        return self.grid.qmin
+    def qmin(self) -> float:
+        return self.format.lowest
 
     @property
-    def qmax(self) -> int:
-        return self.grid.qmax
+    def qmax(self) -> float:
+        return self.format.highest
 
     @property
     def extrema_only(self) -> bool:
@@ -208,7 +211,7 @@ class Observer(RangeModule):
 
     def qparams(self) -> tuple[Tensor, Tensor]:
         """Flat float32 scales and codes of zero. Scales are finite and positive, for unknown ranges too."""
-        return grid_qparams(self.min_val, self.max_val, self.grid)
+        return self.format.qparams(self.min_val, self.max_val)
 
     def blocks_for(self, shape: Sequence[int]) -> tuple[int, ...] | None:
         """This observer's granularity as one block size per axis of `shape`; None for the whole tensor."""
@@ -253,26 +256,26 @@ class Observer(RangeModule):
         if self.min_val.numel() == 0:
             raise QatError(f"This {type(self).__name__} has seen no data. Call it on a tensor to calibrate it.")
         scale, zero_point = self.qparams()
-        if self.grid.zero_point_domain == "float":
-            zero_point = (self.grid.middle + self.grid.zero_point_shift - zero_point) * scale
+        if self.format.zero_point_domain == "float":
+            zero_point = (self.format.middle + self.format.shift - zero_point) * scale
         shape = (-1,) if self.shape is None else self.shape
-        return scale.reshape(shape).to(self.grid.scale_dtype), zero_point.reshape(shape).to(self.zero_point_dtype)
+        return scale.reshape(shape).to(self.format.scale_dtype), zero_point.reshape(shape).to(self.zero_point_dtype)
 
     def extra_repr(self) -> str:
         granularity = f"block_size={self.block_size}" if self.block_size else f"axis={self.axis}"
-        return f"[{self.qmin}, {self.qmax}], {self.grid.mapping}, {granularity}"
+        return f"[{self.qmin}, {self.qmax}], {self.format.mapping}, {granularity}"
 
 
-def _check_zero_point_dtype(dtype: torch.dtype, grid: Grid) -> None:
-    if grid.zero_point_domain == "float":
+def _check_zero_point_dtype(dtype: torch.dtype, format: NumberFormat) -> None:
+    if format.zero_point_domain == "float":
         if not dtype.is_floating_point:
             raise ConfigError(f"zero_point_dtype is {dtype}, but the float domain needs a floating-point dtype.")
     elif not dtype.is_floating_point:
         least, greatest = integer_limits(dtype)
-        if grid.mapping != "affine":
-            lowest = highest = math.trunc(grid.middle)
+        if format.mapping != "affine":
+            lowest = highest = math.trunc(format.middle)
         else:
-            lowest, highest = (grid.qmin, grid.qmax) if grid.preserve_zero else integer_limits(torch.int32)
+            lowest, highest = (format.lowest, format.highest) if format.preserve_zero else integer_limits(torch.int32)
         if lowest < least or highest > greatest:
             raise ConfigError(f"zero_point_dtype is {dtype}, but zero points can lie in [{lowest}, {highest}].")
 

@@ -6,6 +6,7 @@ outlier widens a bin, and histograms merge over steps and ranks by a sum.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from qat.backends import fused
+from qat.backends.formats import Integers, NumberFormat
 from qat.config.schema import Spec
 from qat.errors import ConfigError
 from qat.observers.base import Observer
@@ -67,6 +69,37 @@ class _Distribution:
         share = ((limit - left) / (right - left)).nan_to_num(0.0).clamp(0, 1)
         inside = _moments(self.counts.gather(1, index) * share, left, left.lerp(right, share))
         return self.before.gather(2, index.expand(3, -1, -1)) + inside
+
+
+def _integer_error(values: _Distribution, format: NumberFormat, scale: Tensor, zero_point: Tensor) -> Tensor:
+    """The squared error of each of [n, candidates] evenly spaced grids.
+
+    It is exact for the levels where values pile up: both ends, which take all that is clipped, and the one at zero.
+    Elsewhere rounding costs scale² / 12 a value.
+    """
+
+    def about(moments: Tensor, level: Tensor) -> Tensor:
+        return moments[2] - 2 * level * moments[1] + level * level * moments[0]
+
+    scale, origin = scale.double(), zero_point.double() - format.shift
+    code = format.nearest(origin)
+    first, central, last = ((q - origin) * scale for q in (format.lowest, code, format.highest))
+    half = scale / 2
+    limits = torch.cat([first + half, central - half, central + half, last - half], 1)
+    low, before_central, through_central, before_high = values.below(limits).chunk(4, 2)
+    middle = (through_central - before_central) * ((code > format.lowest) & (code < format.highest))
+    elsewhere = before_high[0] - low[0] - middle[0]
+    ends = about(low, first) + about(values.total - before_high, last)
+    return ends + about(middle, central) + elsewhere * scale * scale / 12
+
+
+def _error_at_centres(values: _Distribution, format: NumberFormat, scale: Tensor, zero_point: Tensor) -> Tensor:
+    """The same for any other format, with all values of a bin at its centre."""
+    centres = ((values.edges[:, :-1] + values.edges[:, 1:]) / 2)[:, None]
+    rounded = format.quantize_dequantize(
+        centres.expand(-1, scale.shape[1], -1), scale[..., None], -zero_point[..., None]
+    )
+    return ((rounded - centres).square() * values.counts[:, None]).sum(2)
 
 
 def _quantile(counts: Tensor, edges: Tensor, share: float) -> Tensor:
@@ -127,34 +160,17 @@ class HistogramObserver(Observer):
             state.copy_(torch.where(fresh, chosen.float().to(state.device), state))
 
     def _choose(self, counts: Tensor, lo: Tensor, hi: Tensor) -> tuple[Tensor, Tensor]:
-        grid = self.grid
         counts, lo, hi = self._without_outliers(counts, lo, hi)
-        values = _Distribution(counts, lo, hi)
-
-        def about(moments: Tensor, level: Tensor) -> Tensor:
-            return moments[2] - 2 * level * moments[1] + level * level * moments[0]
-
-        def error(scale: Tensor, zero_point: Tensor) -> Tensor:
-            # Exact for the levels where values pile up: both ends, which take all that is clipped, and the one at
-            # zero. Elsewhere rounding costs scale² / 12 a value.
-            scale, origin = scale.double(), zero_point.double() - grid.zero_point_shift
-            code = origin.round().clamp(grid.qmin, grid.qmax)
-            first, central, last = ((q - origin) * scale for q in (grid.qmin, code, grid.qmax))
-            half = scale / 2
-            limits = torch.cat([first + half, central - half, central + half, last - half], 1)
-            low, before_central, through_central, before_high = values.below(limits).chunk(4, 2)
-            middle = (through_central - before_central) * ((code > grid.qmin) & (code < grid.qmax))
-            elsewhere = before_high[0] - low[0] - middle[0]
-            ends = about(low, first) + about(values.total - before_high, last)
-            return ends + about(middle, central) + elsewhere * scale * scale / 12
-
-        return least_error_range(lo, hi, grid, error, _AFFINE_ROUNDS if grid.mapping == "affine" else _SYMMETRIC_ROUNDS)
+        measure = _integer_error if isinstance(self.format, Integers) else _error_at_centres
+        error = functools.partial(measure, _Distribution(counts, lo, hi), self.format)
+        rounds = _AFFINE_ROUNDS if self.format.mapping == "affine" else _SYMMETRIC_ROUNDS
+        return least_error_range(lo, hi, self.format, error, rounds)
 
     def _without_outliers(self, counts: Tensor, lo: Tensor, hi: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         edges = _bin_edges(counts.device)
         running = _magnitudes(counts)[:, 1:].cumsum(1)
         bulk = edges[_SIDE + 2 :].take(torch.searchsorted(running, running[:, -1:] * _BULK))
-        limit = bulk * max(64, (self.grid.steps + 1) / 4)
+        limit = bulk * max(64, self.format.levels / 4)
         counts = counts * ((edges[:-1] < limit) & (edges[1:] > -limit))
         empty = counts == 0
         kept_lo = edges[:-1].masked_fill(empty, math.inf).amin(1)
@@ -177,7 +193,7 @@ class PercentileObserver(HistogramObserver):
 
     def _choose(self, counts: Tensor, lo: Tensor, hi: Tensor) -> tuple[Tensor, Tensor]:
         share, edges = self.percentile / 100, _bin_edges(counts.device)
-        if self.grid.mapping != "affine":
+        if self.format.mapping != "affine":
             bound = _quantile(_magnitudes(counts), edges[_SIDE:].minimum(torch.maximum(-lo, hi)[:, None]), share)
             return lo.clamp(-bound, bound), hi.clamp(-bound, bound)
         edges = edges.clamp(lo[:, None], hi[:, None])

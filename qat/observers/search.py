@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from qat.observers.mapping import Grid, block_extrema, block_nonfinite, block_rows, grid_qparams
+from qat.backends.formats import NumberFormat
+from qat.observers.mapping import block_extrema, block_nonfinite, block_rows
 from qat.observers.minmax import MinMaxObserver
 
 Rounds = Sequence[tuple[int, float]]  # per round: candidates for each end of the range, and octaves between them
@@ -18,7 +19,7 @@ _ELEMENTS_AT_ONCE = 2**22  # small tensors try many candidates in one launch; la
 
 
 def least_error_range(
-    lo: Tensor, hi: Tensor, grid: Grid, error: Callable[[Tensor, Tensor], Tensor], rounds: Rounds
+    lo: Tensor, hi: Tensor, format: NumberFormat, error: Callable[[Tensor, Tensor], Tensor], rounds: Rounds
 ) -> tuple[Tensor, Tensor]:
     """The part of each range [lo, hi] with the least `error(scale, zero_point)`, a function on [n, candidates].
 
@@ -26,9 +27,9 @@ def least_error_range(
     worse than min-max.
     """
     lo, hi = lo[:, None], hi[:, None]
-    symmetric = grid.mapping != "affine"
+    symmetric = format.mapping != "affine"
     anchor = torch.zeros_like(lo)
-    if not symmetric and not grid.preserve_zero:
+    if not symmetric and not format.preserve_zero:
         anchor = torch.where((lo > 0) | (hi < 0), lo / 2 + hi / 2, anchor)
 
     def shrunk(end: Tensor, octaves: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ def least_error_range(
         moves = (torch.arange(points, device=lo.device, dtype=lo.dtype) - (points // 2 if index else 0)) * spacing
         moves_lo, moves_hi = (moves, moves) if symmetric else torch.cartesian_prod(moves, moves).unbind(1)
         tried_lo, tried_hi = (best_lo + moves_lo).clamp(min=0), (best_hi + moves_hi).clamp(min=0)
-        best = error(*grid_qparams(shrunk(lo, tried_lo), shrunk(hi, tried_hi), grid)).argmin(1, keepdim=True)
+        best = error(*format.qparams(shrunk(lo, tried_lo), shrunk(hi, tried_hi))).argmin(1, keepdim=True)
         best_lo, best_hi = tried_lo.gather(1, best), tried_hi.gather(1, best)
     return shrunk(lo, best_lo)[:, 0], shrunk(hi, best_hi)[:, 0]
 
@@ -54,7 +55,6 @@ class MSEObserver(MinMaxObserver):
     def accumulate(self, x: Tensor, block_size: Sequence[int] | None = None, start: int = 0) -> None:
         if x.numel() == 0:
             return
-        grid = self.grid
         lo, hi = (end.flatten() for end in block_extrema(x, block_size))
         rows = block_rows(x.detach(), block_size).float()[:, None]
         rows = rows.nan_to_num(torch.nan, torch.nan, torch.nan)  # nansum then leaves out all that is not finite
@@ -63,11 +63,11 @@ class MSEObserver(MinMaxObserver):
             at_once = max(1, _ELEMENTS_AT_ONCE // rows.numel())
             errors = []
             for s, z in zip(scale[..., None].split(at_once, 1), zero_point[..., None].split(at_once, 1), strict=True):
-                codes = (rows / s).add_(z - grid.zero_point_shift)
-                errors.append(codes.sub_(codes.round().clamp_(grid.qmin, grid.qmax)).square_().nansum(-1))
+                codes = (rows / s).add_(z - self.format.shift)
+                errors.append(codes.sub_(self.format.nearest(codes)).square_().nansum(-1))
             return torch.cat(errors, 1) * (scale / scale[:, :1]).square()  # relative, so that it cannot overflow
 
-        rounds = _AFFINE_ROUNDS if grid.mapping == "affine" else _SYMMETRIC_ROUNDS
-        best_lo, best_hi = least_error_range(lo, hi, grid, error, rounds)
+        rounds = _AFFINE_ROUNDS if self.format.mapping == "affine" else _SYMMETRIC_ROUNDS
+        best_lo, best_hi = least_error_range(lo, hi, self.format, error, rounds)
         seen = lo <= hi
         self._extend(best_lo.where(seen, lo), best_hi.where(seen, hi), block_nonfinite(x, block_size), start)

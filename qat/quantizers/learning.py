@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
-from qat.config import Spec
+from qat.backends.formats import NumberFormat
 from qat.observers.base import RangeModule
 
 _BETAS = (0.9, 0.999)
@@ -22,9 +24,9 @@ class Learner(RangeModule):
     exact_offset: Tensor
     offset_rate: Tensor  # relative to the scale's
 
-    def __init__(self, spec: Spec, size: int, device: torch.device) -> None:
+    def __init__(self, format: NumberFormat, size: int, device: torch.device) -> None:
         super().__init__()
-        self.spec = spec
+        self.format = format
         self.decay_steps = 0  # methods.range_lr_decay
         self.register_buffer("gradient", torch.zeros(2, size, dtype=torch.float32, device=device), persistent=False)
         for name in ("mean", "square"):
@@ -38,18 +40,18 @@ class Learner(RangeModule):
             state.masked_fill_(fresh, 0)
         self.exact_offset.copy_(torch.where(fresh, offset, self.exact_offset))
         # Data of one sign, as after a ReLU, has nothing to gain from another offset, and a level to lose.
-        two_sided = (offset > -self.spec.qmax) & (offset < -self.spec.qmin)
-        self.offset_rate.copy_(torch.where(fresh, two_sided * (self.spec.qmax - self.spec.qmin), self.offset_rate))
+        two_sided = (offset > -self.format.highest) & (offset < -self.format.lowest)
+        self.offset_rate.copy_(torch.where(fresh, two_sided * self.format.span, self.offset_rate))
 
     def centre(self, chosen: Tensor, offset: Tensor) -> None:
         """Put zero in the middle of the chosen ranges."""
-        if self.spec.mapping == "affine":
+        if self.format.mapping == "affine":
             for state in (offset, self.exact_offset):
-                state.masked_fill_(chosen, -((self.spec.qmin + self.spec.qmax + 1) // 2))
-            self.offset_rate.masked_fill_(chosen, self.spec.qmax - self.spec.qmin)
+                state.masked_fill_(chosen, -math.floor(self.format.middle))
+            self.offset_rate.masked_fill_(chosen, self.format.span)
 
     def update(self, scale: Tensor, offset: Tensor, rate: float) -> None:
-        spec, gradient = self.spec, self.gradient
+        format, gradient = self.format, self.gradient
         gradient[0] *= scale
         # A site that did not run has no gradient, and an overflow under fp16 gives no usable one.
         active = gradient.isfinite().all(0) & (gradient[0] != 0)
@@ -63,8 +65,8 @@ class Learner(RangeModule):
         if self.decay_steps:
             # The run's length is unknown here. Large first steps suit a short one, and their decay a long one.
             move *= (1 + steps / self.decay_steps).rsqrt().clamp(min=_LEAST_DECAY)
-        scale.mul_(move[0].exp()).clamp_(min=spec.scale_floor)
-        if spec.mapping == "affine":
-            self.exact_offset.addcmul_(move[1], self.offset_rate).clamp_(-spec.qmax, -spec.qmin)
+        scale.mul_(move[0].exp()).clamp_(min=format.scale_floor)
+        if format.mapping == "affine":
+            self.exact_offset.addcmul_(move[1], self.offset_rate).clamp_(-format.highest, -format.lowest)
             offset.copy_(self.exact_offset.round())
         gradient.zero_()

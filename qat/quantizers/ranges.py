@@ -10,10 +10,11 @@ from torch import Tensor
 
 from qat import observers
 from qat.backends import fused
+from qat.backends.formats import format_of
 from qat.backends.operands import Ranges
 from qat.config import Spec
 from qat.observers.base import Observer, RangeModule, Reduction
-from qat.observers.mapping import block_extrema, spec_qparams
+from qat.observers.mapping import block_extrema
 from qat.observers.minmax import MinMaxObserver, MovingAverageMinMaxObserver
 from qat.planning.plan import QuantizerPlan
 from qat.quantizers.learning import Learner
@@ -35,6 +36,7 @@ class RangeTable(RangeModule):
     def __init__(self, spec: Spec, plans: list[QuantizerPlan], device: torch.device) -> None:
         super().__init__()
         self.spec = spec
+        self.format = format_of(spec)
         self.holds_weights = plans[0].weight is not None
         self.is_fixed = spec.scale is not None
         self.is_held = False  # its weights have been put on this very grid, which so must not move
@@ -49,7 +51,7 @@ class RangeTable(RangeModule):
             self.calibrator.allocate(size, device)
             for name, buffer in list(self.calibrator.named_buffers()):
                 self.calibrator.register_buffer(name, buffer, persistent=False)
-        self.learner = Learner(spec, size, device) if spec.learned and not self.is_fixed else None
+        self.learner = Learner(self.format, size, device) if spec.learned and not self.is_fixed else None
         options: dict[str, Any] = {"dtype": torch.float32, "device": device}
         self.register_buffer("scale", torch.full((size,), spec.scale or 1.0, **options))
         self.register_buffer("offset", torch.full((size,), -spec.zero_point if self.is_fixed else 0, **options))
@@ -157,6 +159,7 @@ class Quantizer:
         self.plan = plan
         self.name = plan.name
         self.spec = plan.spec
+        self.format = format_of(plan.spec)
         self.table = table
         self.index = index  # among the table's quantizers
         self.start = start  # of its ranges in the table's flat tensors
@@ -179,7 +182,13 @@ class Quantizer:
 
     def parameters_of(self, x: Tensor, block: tuple[int, ...] | None) -> Parameters:
         """The scale and offset that cover this very tensor."""
-        scale, zero_point = spec_qparams(*block_extrema(x, block), self.spec)
+        return self.covering(*block_extrema(x, block))
+
+    def covering(self, lo: Tensor, hi: Tensor) -> Parameters:
+        """The scales and offsets for the ranges [lo, hi]."""
+        if self.spec.scale is not None:
+            return Parameters(torch.full_like(lo, self.spec.scale), -torch.full_like(lo, self.spec.zero_point))
+        scale, zero_point = self.format.qparams(lo, hi)
         return Parameters(scale, -zero_point)
 
     def observe(self, x: Tensor, calibrating: bool = False) -> None:

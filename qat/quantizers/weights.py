@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from qat import torch_private
-from qat.backends import quantize_dequantize
 from qat.errors import QatError
 from qat.intercept.dataflow import Statistics
 from qat.planning.plan import QuantizerPlan
@@ -130,10 +129,9 @@ class WeightQuantizer(Quantizer):
         if self.norm is None or self.block is None or self.table is None:
             weight = self.folded(weight)
         else:  # Round before folding, as training does: the folded quotient may fall on the other side of a tie.
-            gain, spec = self.norm.gain().view(self.channels), self.spec
+            gain = self.norm.gain().view(self.channels)
             signed = _precise(weight).reshape(self.view) * torch.where(gain < 0, -1.0, 1.0)
-            grid = *self.parameters(), spec.qmin, spec.qmax, self.block, spec.zero_point_shift
-            weight = quantize_dequantize(signed, *grid) * gain.abs()
+            weight = self.format.quantize_dequantize(signed, *self.parameters(), self.block) * gain.abs()
         if self.table is None:
             return Deployed(weight, *self.parameters_of(weight, self.block))
         return Deployed(weight, *self.deployed_grid(bias))

@@ -1,0 +1,178 @@
+"""Number formats: how a value rounds, its extremes, and how its scale comes from a range and is stored."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Self, get_args
+
+import torch
+from torch import Tensor
+
+from qat.backends import dispatch, torch_builtins
+from qat.backends.grid import BlockSize
+from qat.config.schema import Mapping, Spec
+from qat.errors import ConfigError
+
+ZeroPointDomain = Literal["int", "float"]
+
+
+@dataclass(frozen=True)
+class NumberFormat:
+    """The elements that a quantized tensor may hold. Each stands for the value `(element + offset + shift) * scale`.
+
+    A subclass lists its `elements` and implements `round`. It is then symmetric about zero, has float scales that put
+    a range's largest magnitude on the highest element, and runs on the reference backend.
+    """
+
+    elements: ClassVar[tuple[float, ...]]  # ascending
+
+    lowest: float
+    highest: float
+    mapping: Mapping = "affine"
+    scale_floor: float = 1e-6
+    shift: float = 0.0
+    preserve_zero: bool = True
+    zero_point_domain: ZeroPointDomain = "int"
+    scale_dtype: torch.dtype = torch.float32
+
+    def __post_init__(self) -> None:
+        if self.lowest >= self.highest:
+            raise ConfigError(f"qmin ({self.lowest}) must be below qmax ({self.highest}).")
+        if self.mapping not in get_args(Mapping):
+            raise ConfigError(f"mapping is {self.mapping!r}; choose from {', '.join(get_args(Mapping))}.")
+        if self.zero_point_domain not in get_args(ZeroPointDomain):
+            raise ConfigError(f"zero_point_domain is {self.zero_point_domain!r}; choose from int, float.")
+        if not 0 < self.scale_floor < math.inf:
+            raise ConfigError(f"scale_floor is {self.scale_floor!r}; it must be above 0.")
+        if not self.scale_dtype.is_floating_point:
+            raise ConfigError(f"scale_dtype is {self.scale_dtype}; it must be a floating-point dtype.")
+
+    @classmethod
+    def from_spec(cls, spec: Spec) -> Self:
+        return cls(cls.elements[0], cls.elements[-1], "symmetric", spec.scale_floor)
+
+    @property
+    def levels(self) -> int:
+        return len(self.elements)
+
+    @property
+    def span(self) -> float:
+        """The width of a range, in units of its scale."""
+        return self.highest - self.lowest
+
+    @property
+    def middle(self) -> float:
+        """The element whose value a zero point of the float domain is. Symmetric ranges put zero there."""
+        return 0
+
+    def round(self, x: Tensor) -> Tensor:
+        """The nearest element, as if the elements went on beyond the extremes. What rounds to there is clamped."""
+        raise NotImplementedError(f"{type(self).__name__} must implement round().")
+
+    def nearest(self, x: Tensor) -> Tensor:
+        return self.round(x).clamp_(self.lowest, self.highest)
+
+    def index(self, elements: Tensor) -> Tensor:
+        """Which level each element is, from 0 for the lowest."""
+        return torch.bucketize(elements, elements.new_tensor(self.elements))
+
+    def limits(self, scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+        """The values of the lowest and the highest element."""
+        origin = offset + self.shift
+        return (origin + self.lowest) * scale, (origin + self.highest) * scale
+
+    def qparams(self, lo: Tensor, hi: Tensor) -> tuple[Tensor, Tensor]:
+        """The float32 scales and zero points that cover [lo, hi]. A range that holds nothing (lo > hi) is [0, 0]."""
+        scale = self.storable(_divided(torch.maximum(-lo, hi).float().clamp(min=0), self.highest))
+        return scale, torch.zeros_like(scale)
+
+    def storable(self, scale: Tensor) -> Tensor:
+        """The scale as it is stored: floored, and rounded to its dtype. Zero points are derived from this one."""
+        info = torch.finfo(self.scale_dtype if self.scale_dtype.itemsize < 4 else torch.float32)
+        scale = scale.clamp(max(self.scale_floor, info.tiny * info.eps, 2.0**-126), info.max)
+        return scale.to(self.scale_dtype).float() if self.scale_dtype.itemsize < 4 else scale
+
+    def quantize_dequantize(self, x: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize = None) -> Tensor:
+        """`x` moved onto its grid, with straight-through gradients."""
+        grid = self.lowest, self.highest, block_size, self.shift
+        return torch_builtins.quantize_dequantize(x, scale, offset, *grid, rounding=self.round)
+
+
+@dataclass(frozen=True)
+class Integers(NumberFormat):
+    """The integers from `lowest` to `highest`: the format of the fused kernels, the backends and exported files."""
+
+    lowest: int
+    highest: int
+
+    @classmethod
+    def from_spec(cls, spec: Spec) -> Self:
+        return cls(spec.qmin, spec.qmax, spec.mapping, spec.scale_floor, spec.zero_point_shift)
+
+    @property
+    def levels(self) -> int:
+        return self.highest - self.lowest + 1
+
+    @property
+    def middle(self) -> float:
+        return (self.lowest + self.highest + 1) / 2
+
+    def round(self, x: Tensor) -> Tensor:
+        return x.round()
+
+    def index(self, elements: Tensor) -> Tensor:
+        return (elements - self.lowest).long()
+
+    def qparams(self, lo: Tensor, hi: Tensor) -> tuple[Tensor, Tensor]:
+        """The zero point is the code of zero, and fractional only in the float domain without `preserve_zero`."""
+        lo, hi = lo.float(), hi.float()
+        if self.preserve_zero or self.mapping != "affine":
+            lo, hi = lo.clamp(max=0), hi.clamp(min=0)
+        else:
+            empty = lo > hi
+            lo, hi = lo.masked_fill(empty, 0), hi.masked_fill(empty, 0)
+
+        if self.mapping != "affine":
+            zero = math.trunc(self.middle)
+            if self.mapping == "symmetric":
+                scale = _divided(torch.maximum(-lo, hi), self.span / 2)
+            else:
+                below, above = max(zero - self.lowest - self.shift, 0.5), max(self.highest - zero + self.shift, 0.5)
+                scale = torch.maximum(_divided(-lo, below), _divided(hi, above))
+            scale = self.storable(scale)
+            return scale, torch.full_like(scale, zero)
+
+        scale = _divided(hi / 2 - lo / 2, self.span / 2)  # halved first: hi - lo can overflow
+        if not self.preserve_zero:
+            # Far from zero, float32 cannot tell finer steps apart, and the zero point would outgrow int32.
+            scale = torch.maximum(scale, torch.maximum(-lo, hi) * 2.0**-22)
+        scale = self.storable(scale)
+        below_zero = self.shift - lo / scale
+        if self.preserve_zero:
+            return scale, (self.lowest + below_zero.round()).clamp(self.lowest, self.highest)
+        return scale, self.lowest + (below_zero if self.zero_point_domain == "float" else below_zero.round())
+
+    def quantize(self, x: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize = None) -> Tensor:
+        """The codes of `x`, as floats. It leaves out `shift`."""
+        return dispatch.quantize(x, scale, offset, self.lowest, self.highest, block_size)
+
+    def quantize_dequantize(self, x: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize = None) -> Tensor:
+        return dispatch.quantize_dequantize(x, scale, offset, self.lowest, self.highest, block_size, self.shift)
+
+
+def _divided(x: Tensor, divisor: float) -> Tensor:
+    return x / x.new_full((), divisor)  # CUDA would multiply by a Python number's reciprocal, and differ from the CPU
+
+
+def format_of(spec: Spec) -> NumberFormat:
+    """The format of a spec. Quantizers, their tables and observers keep theirs as `format`."""
+    return Integers.from_spec(spec)
+
+
+def integers_of(spec: Spec, needed_by: str) -> Integers:
+    """The format of a spec, for what works on integers alone."""
+    found = format_of(spec)
+    if not isinstance(found, Integers):
+        raise ConfigError(f"{needed_by} takes only integers, not the number format {type(found).__name__}.")
+    return found
