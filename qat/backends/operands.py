@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from qat.config.schema import Spec
@@ -47,7 +48,7 @@ class Bias:
 
 
 class Entry(NamedTuple):
-    """One line of the int64 table that describes a batch of weights to a kernel."""
+    """One line of the int64 table that describes a list of weights to a kernel."""
 
     start: int  # in the flat output
     rows: int
@@ -67,5 +68,22 @@ class BiasEntry(NamedTuple):
     input_scale_address: int
 
 
+class WeightTable(NamedTuple):
+    """What never changes about a list of weights."""
+
+    dtype: torch.dtype
+    is_scaled: bool  # whether any has multipliers
+    tile: tuple[int, int]
+    entries: list[Entry]
+    on_device: Tensor  # the entries
+    owners: Tensor  # of each tile
+
+
+class BiasTable(NamedTuple):
+    dtype: torch.dtype
+    entries: list[BiasEntry]
+    on_device: Tensor
+
+
 FIELDS = len(Entry._fields)
-MAX_TENSORS = 64  # in one batch: their addresses are arguments of one launch
+MAX_TENSORS = 64  # in one list: their addresses are arguments of one launch

@@ -12,12 +12,12 @@ from torch import Tensor
 from qat import torch_private
 from qat.backends.fused import PLAIN_TYPES, gradient_sums, is_dense, laid_out
 from qat.backends.grid import warn_if_coarse
-from qat.backends.operands import Bias, BiasEntry, Entry, Ranges, Rows
+from qat.backends.operands import Bias, BiasEntry, BiasTable, Entry, Ranges, Rows, WeightTable
 from qat.errors import QatError
 
 
 def rows_of(weight: Tensor, block: Sequence[int] | None, first_range: int, first_multiplier: int) -> Rows | None:
-    """How a batch sees `weight`, or None if its blocks are not rows in memory. Multipliers go by the first axis."""
+    """How a kernel sees `weight`, or None if its blocks are not rows in memory. Multipliers go by the first axis."""
     if weight.dim() < 2 or not weight.numel() or not is_dense(weight):
         return None
     shape, width = tuple(weight.shape), weight.numel() // len(weight)
@@ -35,7 +35,7 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
 
 
-class _Batch:
+class _TensorList:
     """Tensors whose results are views of one flat tensor."""
 
     def __init__(
@@ -57,29 +57,30 @@ class _Batch:
         return True
 
 
-class WeightList(_Batch):
+class WeightList(_TensorList):
     """Up to `MAX_TENSORS` weights of one dtype and spec. With a multiplier m, a weight w becomes Q(w · m) / m."""
 
     def __init__(self, kernels: ModuleType, members: Sequence[Rows], dtype: torch.dtype, device: torch.device) -> None:
         super().__init__([(member.shape, member.strides) for member in members], dtype, device)
         self.kernels = kernels
-        self.is_scaled = any(member.first_multiplier >= 0 for member in members)
-        self.tile = kernels.tile_shape([member.width for member in members])
-        self.entries: list[Entry] = []
+        is_scaled = any(member.first_multiplier >= 0 for member in members)
+        tile = kernels.tile_shape([member.width for member in members])
+        entries: list[Entry] = []
         tiles: list[int] = []
         for member, start in zip(members, self.starts, strict=True):
             rows = math.prod(member.shape) // member.width
             ranges = member.first_range, member.range_step, member.first_multiplier
-            self.entries.append(Entry(start, rows, member.width, *ranges, rows // member.shape[0], sum(tiles)))
-            tiles.append(-(-rows // self.tile[0]))
-        self.table = upload(torch.tensor(self.entries, device="cpu"), device)
+            entries.append(Entry(start, rows, member.width, *ranges, rows // member.shape[0], sum(tiles)))
+            tiles.append(-(-rows // tile[0]))
         owners = torch.arange(len(members), dtype=torch.uint8, device="cpu")
-        self.owners = upload(owners.repeat_interleave(torch.tensor(tiles, device="cpu")), device)  # of each tile
+        owners = upload(owners.repeat_interleave(torch.tensor(tiles, device="cpu")), device)
+        on_device = upload(torch.tensor(entries, device="cpu"), device)
+        self.table = WeightTable(dtype, is_scaled, tile, entries, on_device, owners)
 
     def observe(self, weights: Sequence[Tensor], ranges: Ranges, multipliers: Tensor) -> None:
         """Add the weights, times their multipliers, to their pending ranges."""
         addresses = [weight.data_ptr() for weight in weights]
-        self.kernels.weights("observe", self, ranges, multipliers, addresses, [0], ranges.scale, self.dtype, 0)
+        self.kernels.weights("observe", self.table, ranges, multipliers, addresses, [0], ranges.scale, self.dtype, 0)
 
     def quantize(
         self, weights: Sequence[Tensor], ranges: Ranges, multipliers: Tensor, dtype: torch.dtype, learner: Tensor | None
@@ -92,11 +93,11 @@ class WeightList(_Batch):
 class _Weights(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, learner: Tensor | None, job: tuple[Any, ...], *weights: Tensor) -> tuple[Tensor, ...]:
-        batch, ranges, multipliers, dtype = ctx.job = job
-        flat = ranges.scale.new_empty(batch.size, dtype=dtype)
+        listed, ranges, multipliers, dtype = ctx.job = job
+        flat = ranges.scale.new_empty(listed.size, dtype=dtype)
         addresses = [weight.data_ptr() for weight in weights]
-        batch.kernels.weights("forward", batch, ranges, multipliers, addresses, [0], flat, dtype, 0)
-        results = tuple([flat.as_strided(*view) for view in batch.views])
+        listed.kernels.weights("forward", listed.table, ranges, multipliers, addresses, [0], flat, dtype, 0)
+        results = tuple([flat.as_strided(*view) for view in listed.views])
         # Not save_for_backward: two losses may each reach some of these weights, and both go through this node.
         ctx.weights, ctx.versions = weights, [torch_private.version(weight) for weight in weights]
         ctx.learns = learner is not None
@@ -107,14 +108,14 @@ class _Weights(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        batch = ctx.job[0]
+        listed = ctx.job[0]
         for grad, weight, version in zip(grads, ctx.weights, ctx.versions, strict=True):
             if grad is not None and torch_private.version(weight) != version:
                 raise QatError(
                     f"A weight of shape {tuple(weight.shape)} was changed in place between its forward and backward "
                     "pass. Step its optimizer after the backward pass."
                 )
-        if not batch.fits(ctx.weights) or not all(weight.data_ptr() for weight in ctx.weights):
+        if not listed.fits(ctx.weights) or not all(weight.data_ptr() for weight in ctx.weights):
             raise QatError("A weight was moved, cast or freed between its forward and backward pass. Run it again.")
         grads = tuple(grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads)
         results = _weight_gradients(
@@ -127,27 +128,27 @@ class _Weights(torch.autograd.Function):
 
 
 def _weight_gradients(ctx: Any, grads: Sequence[Tensor | None], sums: int) -> list[Any]:
-    batch, ranges, multipliers, dtype = ctx.job
-    grads = [None if g is None else laid_out(g, view[1]) for g, view in zip(grads, batch.views, strict=True)]
+    listed, ranges, multipliers, dtype = ctx.job
+    grads = [None if g is None else laid_out(g, view[1]) for g, view in zip(grads, listed.views, strict=True)]
     addresses = [weight.data_ptr() for weight in ctx.weights]
     grad_addresses = [0 if grad is None else grad.data_ptr() for grad in grads]
-    flat = ranges.scale.new_empty(batch.size, dtype=batch.dtype)
-    batch.kernels.weights("backward", batch, ranges, multipliers, addresses, grad_addresses, flat, dtype, sums)
-    return [None if grad is None else flat.as_strided(*view) for grad, view in zip(grads, batch.views, strict=True)]
+    flat = ranges.scale.new_empty(listed.size, dtype=listed.dtype)
+    listed.kernels.weights("backward", listed.table, ranges, multipliers, addresses, grad_addresses, flat, dtype, sums)
+    return [None if grad is None else flat.as_strided(*view) for grad, view in zip(grads, listed.views, strict=True)]
 
 
-class BiasList(_Batch):
+class BiasList(_TensorList):
     """Up to `MAX_TENSORS` biases of one dtype, whose weights share a spec. Gradients pass straight through."""
 
     def __init__(self, kernels: ModuleType, members: Sequence[Bias], dtype: torch.dtype, device: torch.device) -> None:
         super().__init__([((member.size,), (1,)) for member in members], dtype, device)
         self.kernels = kernels
         self.members = members  # keeps the input scales at their addresses
-        self.entries = [
+        entries = [
             BiasEntry(start, member.size, member.first_range, member.range_step, member.input_scale.data_ptr())
             for member, start in zip(members, self.starts, strict=True)
         ]
-        self.table = upload(torch.tensor(self.entries, device="cpu"), device)
+        self.table = BiasTable(dtype, entries, upload(torch.tensor(entries, device="cpu"), device))
 
     def quantize(self, biases: Sequence[Tensor], weight_scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
         return _biases((self, weight_scale, dtype), *biases)
@@ -156,10 +157,10 @@ class BiasList(_Batch):
 class _Biases(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: tuple[Any, ...], *biases: Tensor) -> tuple[Tensor, ...]:
-        batch, weight_scale, dtype = job
-        flat = weight_scale.new_empty(batch.size, dtype=dtype)
-        batch.kernels.biases(batch, weight_scale, [bias.data_ptr() for bias in biases], flat)
-        results = tuple([flat.as_strided(*view) for view in batch.views])
+        listed, weight_scale, dtype = job
+        flat = weight_scale.new_empty(listed.size, dtype=dtype)
+        listed.kernels.biases(listed.table, weight_scale, [bias.data_ptr() for bias in biases], flat)
+        results = tuple([flat.as_strided(*view) for view in listed.views])
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[y for y, bias in zip(results, biases, strict=True) if not bias.requires_grad])
         return results

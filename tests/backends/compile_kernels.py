@@ -35,20 +35,20 @@ def main():
     scale = torch.ones(64, 2, requires_grad=True)
     ranges = Ranges(Spec(), *torch.ones(5, 64), torch.zeros(2, 64))
     weight = torch.zeros(64, 256, requires_grad=True)
-    batch = WeightList(kernels, [rows_of(weight, (1, 256), 0, 0)] * 2, weight.dtype, weight.device)
+    listed = WeightList(kernels, [rows_of(weight, (1, 256), 0, 0)] * 2, weight.dtype, weight.device)
     outputs = [
         quantize_dequantize(x, scale, scale, -8, 7, (1, 32)),
         fused.activation(kernels, x, ranges, 0, learner=scale),
         fused.activation(kernels, x, ranges, 0, (0.0, math.inf), observe=True),
         fused.activation(kernels, weight, ranges, 0, learner=scale),
         fused.dynamic(kernels, x, Spec(), 64) * 2,
-        *batch.quantize([weight] * 2, ranges, ranges.scale, x.dtype, scale),
+        *listed.quantize([weight] * 2, ranges, ranges.scale, x.dtype, scale),
     ]
     with torch.autocast("cpu"):
         outputs.append(fused.activation(kernels, x, ranges, 0, (0.0, 6.0), learner=scale))
     sum(y.sum() for y in outputs).backward()
     kernels.observing(x.detach(), Ranges(Spec(), *torch.ones(5, 64, 2)), (1, 32))
-    batch.observe([weight] * 2, ranges, ranges.scale)
+    listed.observe([weight] * 2, ranges, ranges.scale)
     BiasList(kernels, [Bias(64, scale, 0, 1)], weight.dtype, weight.device).quantize([weight[0]], scale, x.dtype)
     fused.observe(x, *ranges[3:6], 0, torch.zeros(1, 2048))
     kernels.commit(ranges, *ranges[3:5], torch.zeros(64, dtype=torch.bool), ranges.scale, 0.05, False)

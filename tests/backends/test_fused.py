@@ -267,7 +267,7 @@ WEIGHTS = {
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)
-def test_a_batch_of_weights_equals_the_oracle(like, kind):
+def test_a_list_of_weights_equals_the_oracle(like, kind):
     ranges, multipliers = new_ranges(200, like.device), torch.randn(100)
     multipliers[::4] = 0
     weights, members, cases, first, channel = [], [], [], 2, 1
@@ -280,13 +280,13 @@ def test_a_batch_of_weights_equals_the_oracle(like, kind):
         cases.append((slice(first, first + counts.numel()), counts, gains.view(-1, *[1] * (len(shape) - 1))))
         first, channel = first + counts.numel(), channel + shape[0]
     dtype = torch.bfloat16 if kind == "groups" and qat.get_backend().name == "triton" else like.dtype
-    batch, multipliers = (
+    listed, multipliers = (
         WeightList(fused.kernels_for(like), members, like.dtype, like.device),
         multipliers.to(like.device),
     )
 
-    batch.observe(weights, ranges, multipliers)
-    results = batch.quantize(weights, ranges, multipliers, dtype, torch.zeros((), requires_grad=True))
+    listed.observe(weights, ranges, multipliers)
+    results = listed.quantize(weights, ranges, multipliers, dtype, torch.zeros((), requires_grad=True))
     grads = [torch.randn(weight.shape).to(dtype) for weight in weights]
     torch.autograd.backward(results[:-1], [grad.to(like.device) for grad in grads[:-1]])
     assert weights[-1].grad is None
@@ -309,21 +309,21 @@ def test_a_batch_of_weights_equals_the_oracle(like, kind):
 
 def test_a_nan_weight_is_reported_for_its_channel(like):
     ranges, weight = new_ranges(3, like.device), torch.tensor([[1, 2], [math.nan, 3], [math.inf, -math.inf]]).to(like)
-    batch = WeightList(fused.kernels_for(like), [rows_of(weight, (1, 2), 0, -1)], like.dtype, like.device)
-    batch.observe([weight], ranges, ranges.scale)
+    listed = WeightList(fused.kernels_for(like), [rows_of(weight, (1, 2), 0, -1)], like.dtype, like.device)
+    listed.observe([weight], ranges, ranges.scale)
     assert [t.tolist() for t in ranges[3:6]] == [[1, 3, math.inf], [2, 3, -math.inf], [0, 1, 1]]
 
 
 def test_a_weight_changed_before_its_backward_pass_raises(like):
     ranges, weight = new_ranges(1, like.device), torch.ones(2, 2).to(like).requires_grad_()
-    batch = WeightList(fused.kernels_for(like), [rows_of(weight, None, 0, -1)], like.dtype, like.device)
-    (y,) = batch.quantize([weight], ranges, ranges.scale, like.dtype, None)
+    listed = WeightList(fused.kernels_for(like), [rows_of(weight, None, 0, -1)], like.dtype, like.device)
+    (y,) = listed.quantize([weight], ranges, ranges.scale, like.dtype, None)
     weight.detach().mul_(100)
     with pytest.raises(qat.QatError, match="changed in place"):
         y.sum().backward()
 
 
-def test_blocks_that_are_not_rows_in_memory_get_no_batch():
+def test_blocks_that_are_not_rows_in_memory_are_not_listed():
     assert rows_of(torch.ones(4, 6).T, (1, 4), 0, -1) is None
     assert rows_of(torch.ones(4, 6), (4, 1), 0, -1) is None
     assert rows_of(torch.ones(4, 6, 3), (1, 2, 1), 0, -1) is None
@@ -334,8 +334,8 @@ def test_biases_land_on_their_int32_grids(like):
     weight_scale, input_scale = (torch.rand(size).to(like.device) * 0.1 + 0.01 for size in (601, 2))
     biases = [torch.randn(size).to(like).requires_grad_() for size in (600, 5)]
     members = [Bias(600, input_scale[0], 1, 1), Bias(5, input_scale[1], 0, 0)]
-    batch = BiasList(fused.kernels_for(like), members, like.dtype, like.device)
+    listed = BiasList(fused.kernels_for(like), members, like.dtype, like.device)
     scales = input_scale[0] * weight_scale[1:], input_scale[1] * weight_scale[0]
-    for bias, y, scale in zip(biases, batch.quantize(biases, weight_scale, like.dtype), scales, strict=True):
+    for bias, y, scale in zip(biases, listed.quantize(biases, weight_scale, like.dtype), scales, strict=True):
         same(y, expect(bias, scale, torch.zeros(()), -(2**31), 2**31 - 1).values)
         same(torch.autograd.grad(y.sum(), bias)[0], torch.ones_like(bias))

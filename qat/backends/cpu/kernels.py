@@ -2,18 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from qat.backends.cpu import loops
-from qat.backends.operands import Clip, Ranges
+from qat.backends.operands import BiasTable, Clip, Ranges, WeightTable
 from qat.config.schema import Spec
-
-if TYPE_CHECKING:
-    from qat.backends.tensor_lists import BiasList, WeightList
 
 SAVES_SLOPES = False
 
@@ -85,7 +81,7 @@ def tile_shape(widths: Sequence[int]) -> tuple[int, int]:
 
 def weights(
     job: str,
-    batch: "WeightList",
+    table: WeightTable,
     ranges: Ranges,
     multipliers: Tensor,
     addresses: Sequence[int],
@@ -98,12 +94,12 @@ def weights(
         _addresses((out, multipliers)),
         (_addresses(ranges[1:6]), _limits(ranges.spec), _gradients(ranges), sums),
     )
-    for index, entry in enumerate(batch.entries):
+    for index, entry in enumerate(table.entries):
         grad = grad_addresses[index] if job == "backward" else 0
         if grad or job != "backward":
             loops.weight(_JOBS[job], tuple(entry), (grad, addresses[index], *shared), *rest)
 
 
-def biases(batch: "BiasList", scale: Tensor, addresses: Sequence[int], out: Tensor) -> None:
-    for entry, address in zip(batch.entries, addresses, strict=True):
+def biases(table: BiasTable, scale: Tensor, addresses: Sequence[int], out: Tensor) -> None:
+    for entry, address in zip(table.entries, addresses, strict=True):
         loops.bias(tuple(entry), address, out.data_ptr(), scale.data_ptr())

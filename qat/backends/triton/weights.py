@@ -6,7 +6,7 @@ rows of one weight.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import triton
@@ -14,12 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from qat.backends import operands
-from qat.backends.operands import Ranges
+from qat.backends.operands import BiasTable, Ranges, WeightTable
 from qat.backends.triton.arithmetic import divide, encode, finite_or_nan, narrow, round_half_even
 from qat.backends.triton.launch import kernel
-
-if TYPE_CHECKING:
-    from qat.backends.tensor_lists import BiasList, WeightList
 
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _FIELDS = tl.constexpr(operands.FIELDS)
@@ -167,7 +164,7 @@ def _padded(addresses: Sequence[int]) -> tuple[int, ...]:
 
 def weights(
     job: str,
-    batch: "WeightList",
+    table: WeightTable,
     ranges: Ranges,
     multipliers: Tensor,
     addresses: Sequence[int],
@@ -184,18 +181,18 @@ def weights(
         4,
         JOB=job,
         SUMS=sums,
-        WEIGHT=_DTYPES[batch.dtype],
+        WEIGHT=_DTYPES[table.dtype],
         GRAD=_DTYPES[grad_dtype],
-        SCALED=batch.is_scaled,
+        SCALED=table.is_scaled,
         QMIN=spec.qmin,
         QMAX=spec.qmax,
         SHIFT=spec.zero_point_shift,
-        ROWS=batch.tile[0],
-        COLUMNS=batch.tile[1],
+        ROWS=table.tile[0],
+        COLUMNS=table.tile[1],
         SLOTS=len(padded),
     )
-    tables = batch.table, batch.owners, multipliers, ranges.scale, ranges.offset
-    launch(len(batch.owners), out, *tables, *results, ranges.nonfinite, padded, _padded(grad_addresses))
+    tables = table.on_device, table.owners, multipliers, ranges.scale, ranges.offset
+    launch(len(table.owners), out, *tables, *results, ranges.nonfinite, padded, _padded(grad_addresses))
 
 
 @triton.jit
@@ -221,6 +218,8 @@ def _biases(
         done += 512
 
 
-def biases(batch: "BiasList", scale: Tensor, addresses: Sequence[int], out: Tensor) -> None:
+def biases(table: BiasTable, scale: Tensor, addresses: Sequence[int], out: Tensor) -> None:
     padded = _padded(addresses)
-    kernel(_biases, 1, BIAS=_DTYPES[batch.dtype], SLOTS=len(padded))(len(addresses), out, batch.table, scale, padded)
+    kernel(_biases, 1, BIAS=_DTYPES[table.dtype], SLOTS=len(padded))(
+        len(addresses), out, table.on_device, scale, padded
+    )
