@@ -95,6 +95,10 @@ class NumberFormat:
 
     def quantize_dequantize(self, x: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize = None) -> Tensor:
         """`x` moved onto its grid, with straight-through gradients."""
+        return self.reference(x, scale, offset, block_size)
+
+    def reference(self, x: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize = None) -> Tensor:
+        """The same in plain PyTorch, whichever backend is current."""
         grid = self.lowest, self.highest, block_size, self.shift
         return torch_builtins.quantize_dequantize(x, scale, offset, *grid, rounding=self.round)
 

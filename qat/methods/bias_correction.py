@@ -44,10 +44,9 @@ class BiasCorrection(Method):
         weights = [weight for weight in simulation.quantizers.weights if weight not in unfit]
         starts = list(accumulate((weight.channel_count for weight in weights), initial=0))
         self.places = {weight.name: slice(*starts[i : i + 2]) for i, weight in enumerate(weights)}
-        self.register_buffer(
-            "corrections", torch.zeros(starts[-1], dtype=torch.float32, device=simulation.quantizers.device)
-        )
-        self.register_buffer("has_trained", torch.tensor(False, device=simulation.quantizers.device))
+        device = simulation.quantizers.device
+        self.register_buffer("corrections", torch.zeros(starts[-1], dtype=torch.float32, device=device))
+        self.register_buffer("has_trained", torch.tensor(False, device=device))
         self.may_hold_some = True
         self.register_load_state_dict_post_hook(_note_loading)
         for weight in weights:

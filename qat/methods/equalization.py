@@ -31,7 +31,7 @@ _SWEEPS = 20
 _LEAST_SHARE = 2.0**-6
 
 
-class _Layer:
+class _Rescalable:
     """A layer whose tensors are stored whole and serve no other op."""
 
     def __init__(self, site: Site, tensors: list[Tensor]) -> None:
@@ -87,8 +87,8 @@ def _shares(magnitudes: Tensor, kept: tuple[int, ...]) -> Tensor:
 class _Junction(NamedTuple):
     """Channels that some layers write and others read. Residual sums make these several."""
 
-    writers: list[_Layer]
-    readers: list[_Layer]
+    writers: list[_Rescalable]
+    readers: list[_Rescalable]
 
     def rescale(self, factors: Tensor) -> None:
         for layer in self.writers:
@@ -103,7 +103,7 @@ class _Junction(NamedTuple):
         return (logarithm - logarithm.mean()).exp()  # the layers keep their size, which the learning rate suits
 
 
-def _layers(simulation: Simulation) -> dict[str, _Layer]:
+def _layers(simulation: Simulation) -> dict[str, _Rescalable]:
     users = simulation.flow.users()
     layers, derived = {}, []
     for site in simulation.sites.all:
@@ -122,7 +122,7 @@ def _layers(simulation: Simulation) -> dict[str, _Layer]:
         elif len(tensors) == len(named) and all(
             len(users.get(f"{PARAMETER}{name}", []) + users.get(f"{BUFFER}{name}", [])) == 1 for name, _ in named
         ):
-            layers[site.plan.node] = _Layer(site, tensors)
+            layers[site.plan.node] = _Rescalable(site, tensors)
     if derived:
         message = f"Equalization leaves out {len(derived)} sharded or computed weights, such as {derived[0]}."
         warnings.warn(message, QatWarning, stacklevel=2)

@@ -69,9 +69,9 @@ class WeightFollowing(Method):
         first_width = torch.where(before == 0, now / self.roots * _DEVIATIONS, 0.0)
         for number, table in enumerate(simulation.quantizers.tables):
             if table.holds_weights and table.learner is not None and not (simulation.frozen or table.is_held):
-                spec, owners = table.spec, self.get_buffer(f"owners_{number}")
-                first_scale = first_width.take(owners) / (spec.qmax - spec.qmin)
-                table.scale.mul_(growth.take(owners)).clamp_(min=first_scale).clamp_(min=spec.scale_floor)
+                owners = self.get_buffer(f"owners_{number}")
+                first_scale = first_width.take(owners) / table.format.span
+                table.scale.mul_(growth.take(owners)).clamp_(min=first_scale).clamp_(min=table.spec.scale_floor)
                 table.learner.centre(first_scale > 0, table.offset)
         self.norms.copy_(now)
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qat.observers.mapping import limits
 from qat.simulation.core import Method, Simulation
 
 _SLOTS = 64
@@ -35,10 +34,9 @@ class RangeHistory(Method):
         super().__init__()
         sizes = [size for table in simulation.quantizers.tables for size in table.sizes]
         self.steps = 0
-        self.register_buffer("sizes", torch.tensor(sizes, device=simulation.quantizers.device), persistent=False)
-        self.register_buffer(
-            "snapshots", torch.zeros(_SLOTS, 2, len(sizes), dtype=torch.float32, device=simulation.quantizers.device)
-        )
+        device = simulation.quantizers.device
+        self.register_buffer("sizes", torch.tensor(sizes, device=device), persistent=False)
+        self.register_buffer("snapshots", torch.zeros(_SLOTS, 2, len(sizes), dtype=torch.float32, device=device))
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.steps)
@@ -59,9 +57,8 @@ class RangeHistory(Method):
 
     def _now(self, simulation: Simulation) -> Tensor:
         """The lowest and highest value that each quantizer's ranges reach."""
-        ends = torch.cat(
-            [torch.stack(limits(t.spec, t.scale, t.offset)) * t.known for t in simulation.quantizers.tables], 1
-        )
+        tables = simulation.quantizers.tables
+        ends = torch.cat([torch.stack(t.format.limits(t.scale, t.offset)) * t.known for t in tables], 1)
         owners = torch.repeat_interleave(self.sizes, output_size=ends.shape[1])
         # A weight in groups has very many ranges, and a GPU's atomics would all queue for one address.
         lanes = min(1024, ends.shape[1] // len(self.sizes))

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from qat import observers
+from qat.backends.formats import format_of
 from qat.config import QuantConfig, Spec, get_config
 from qat.config.files import write_yaml
 from qat.config.rules import Rule
@@ -25,12 +26,10 @@ from qat.intercept.dataflow import reachable
 from qat.methods.probing import outputs_of, relative_error
 from qat.methods.selection import chosen_methods
 from qat.quantizers import distributed
-from qat.quantizers.ranges import Parameters, Quantizer
-from qat.quantizers.weights import WeightQuantizer, unscale
+from qat.quantizers.weights import WeightQuantizer
 from qat.simulation import injection
 from qat.simulation.attachment import detach
 from qat.simulation.core import Simulation, unwrapped
-from qat.simulation.executor import apply_grid
 from qat.simulation.injection import Run
 from qat.simulation.inputs import runs_on
 
@@ -66,7 +65,7 @@ class BitWidths:
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _RuleScope:
     """What one rule can address: the weights of a module, and of the modules that share them."""
 
     ops: dict[str, set[str]]  # the kinds of op that apply them, by module path
@@ -169,7 +168,7 @@ def _search(
     return BitWidths(_with_bits(config, simulation, layers, chosen), chosen, sizes, sensitivity)
 
 
-def _layers(simulation: Simulation) -> dict[str, _Layer]:
+def _layers(simulation: Simulation) -> dict[str, _RuleScope]:
     ops: dict[str, set[str]] = defaultdict(set)
     weights: dict[str, dict[WeightQuantizer, None]] = defaultdict(dict)
     paths: dict[str, list[str]] = defaultdict(list)  # by the weight's tensor
@@ -182,18 +181,18 @@ def _layers(simulation: Simulation) -> dict[str, _Layer]:
     if not ops:
         raise ConfigError("The config quantizes no weight, so there are no widths to choose.")
 
-    layers: dict[str, _Layer] = {}
+    layers: dict[str, _RuleScope] = {}
     for path in ops:
         if not any(path in layer.ops for layer in layers.values()):
             tied = reachable([path], lambda p: chain(*(paths[w.weight_plan.tensor or w.name] for w in weights[p])))
             members = [other for other in ops if other in tied]
             owned = dict.fromkeys(chain(*(weights[member] for member in members)))
-            layers[path] = _Layer({member: ops[member] for member in members}, list(owned))
+            layers[path] = _RuleScope({member: ops[member] for member in members}, list(owned))
     return layers
 
 
 def _with_bits(
-    config: QuantConfig, simulation: Simulation, layers: dict[str, _Layer], bits: dict[str, int]
+    config: QuantConfig, simulation: Simulation, layers: dict[str, _RuleScope], bits: dict[str, int]
 ) -> QuantConfig:
     """`config` with a rule for each layer. A rule covers the modules below its own, so the outer ones come first."""
     wanted: dict[str, tuple[set[str], dict[str, int] | None]] = {
@@ -214,7 +213,7 @@ def _with_bits(
 
 
 def _measure(
-    simulation: Simulation, layers: dict[str, _Layer], widths: list[int], runs: Sequence[Run]
+    simulation: Simulation, layers: dict[str, _RuleScope], widths: list[int], runs: Sequence[Run]
 ) -> dict[str, dict[int, float]]:
     # Made first, so that a width which the target refuses is said before the work.
     configs = {
@@ -248,11 +247,8 @@ class _Rounding:
             observer.accumulate(x, quantizer.block)
             observer.commit()
             scale, zero_point = (part.view(shape) for part in observer.qparams())
-            grid = Quantizer(replace(quantizer.plan, spec=self.spec))
-            x = apply_grid(grid, x, Parameters(scale, -zero_point), quantizer.block)
-            if quantizer.multiplier is not None:
-                x = unscale(x, quantizer.multiplier, weight.reshape(quantizer.view))
-            self.rounded = x.reshape(weight.shape).to(weight.dtype)
+            x = format_of(self.spec).quantize_dequantize(x, scale, -zero_point, quantizer.block)
+            self.rounded = quantizer.unscaled(x, weight).reshape(weight.shape).to(weight.dtype)
         return self.rounded
 
 

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qat.backends.formats import integers_of
 from qat.backends.grid import split_blocks
 from qat.errors import QatWarning
 from qat.methods.following import WeightFollowing
-from qat.quantizers.weights import WeightQuantizer, unscale
+from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.core import Method, Simulation
 from qat.simulation.injection import Run
 
@@ -37,10 +38,9 @@ class Oscillation(Method):
         super().__init__()
         self.switches = simulation.config.methods
         self.tracked: list[_Tracked] = []
-        size = 0
-        for quantizer in {
-            weight.weight_plan.tensor: weight for weight in simulation.quantizers.weights if weight.source
-        }.values():
+        size, weights, device = 0, simulation.quantizers.weights, simulation.quantizers.device
+        for quantizer in {weight.weight_plan.tensor: weight for weight in weights if weight.source}.values():
+            integers_of(quantizer.spec, "methods.oscillation")  # it takes neighbouring levels to be one step apart
             self.tracked.append(_Tracked(quantizer, slice(size, size := size + math.prod(quantizer.shape))))
         for name, dtype, blank in (
             ("level", torch.float32, math.nan),
@@ -49,11 +49,9 @@ class Oscillation(Method):
             ("usual_level", torch.float32, 0),
             ("held", torch.bool, False),
         ):
-            self.register_buffer(name, torch.full((size,), blank, dtype=dtype, device=simulation.quantizers.device))
+            self.register_buffer(name, torch.full((size,), blank, dtype=dtype, device=device))
         is_anchored = self.switches.oscillation == "freeze" and any(_is_anchored(q) for q, _ in self.tracked)
-        self.register_buffer(
-            "anchor", torch.zeros(size * is_anchored, dtype=torch.float32, device=simulation.quantizers.device)
-        )
+        self.register_buffer("anchor", torch.zeros(size * is_anchored, dtype=torch.float32, device=device))
         self._warned = False
 
     def after_calibration(self, simulation: Simulation, runs: Sequence[Run]) -> None:
@@ -89,21 +87,18 @@ class Oscillation(Method):
         level, grids = self.level.clone(), []
         for quantizer, span, weight in weights:
             if quantizer.ready:
-                spec = quantizer.spec
+                format = quantizer.format
                 x, scale, offset = _on_grid(quantizer, weight)
-                steps = (x / scale - spec.zero_point_shift).round()
-                level[span].view(x.shape).copy_(steps.clamp(spec.qmin + offset, spec.qmax + offset))
+                steps = (x / scale - format.shift).round()
+                level[span].view(x.shape).copy_(steps.clamp(format.lowest + offset, format.highest + offset))
                 grids.append((quantizer, span, weight, x, scale))
         was_held = self.held.clone()
         pull = self._track(level)
         if pull is None:
             return
         for quantizer, span, weight, x, scale in grids:
-            centre = ((self.level[span].view(x.shape) + quantizer.spec.zero_point_shift) * scale).reshape(
-                quantizer.view
-            )
-            if quantizer.multiplier is not None:
-                centre = unscale(centre, quantizer.multiplier, weight.reshape(quantizer.view))
+            centre = (self.level[span].view(x.shape) + quantizer.format.shift) * scale
+            centre = quantizer.unscaled(centre.reshape(quantizer.view), weight)
             if len(self.anchor) and _is_anchored(quantizer):
                 anchor = self.anchor[span].view(centre.shape)
                 centre = anchor.copy_(torch.where(was_held[span].view(centre.shape), anchor, centre))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from qat.methods.bias_correction import BiasCorrection
-from qat.methods.compensation import Compensation
 from qat.methods.distillation import Distillation
 from qat.methods.equalization import Equalization
 from qat.methods.following import WeightFollowing
+from qat.methods.gptq import GPTQ
 from qat.methods.history import RangeHistory
 from qat.methods.noise import QuantizationNoise
 from qat.methods.oscillation import Oscillation
@@ -29,7 +29,7 @@ def chosen_methods(simulation: Simulation) -> dict[str, Method]:
         earlier = [method for method in getattr(simulation, "methods", ()) if isinstance(method, Distillation)]
         methods["distillation"] = earlier[0] if earlier else Distillation(simulation)
     if switches.compensate:
-        methods["compensation"] = Compensation(simulation)
+        methods["compensation"] = GPTQ(simulation)
     if switches.correct_bias:
         methods["bias_correction"] = BiasCorrection(simulation)
     if switches.quantized_share < 1:

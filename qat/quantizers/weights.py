@@ -119,6 +119,10 @@ class WeightQuantizer(Quantizer):
         weight = weight if self.view == self.shape else weight.reshape(self.view)
         return weight if self.multiplier is None else weight * self.multiplier
 
+    def unscaled(self, quantized: Tensor, weight: Tensor) -> Tensor:
+        """Undo `scaled` on `quantized`, which is in the shape `view` and was made from `weight`."""
+        return quantized if self.multiplier is None else unscale(quantized, self.multiplier, weight.reshape(self.view))
+
     def folded(self, weight: Tensor) -> Tensor:
         """The float weight with BatchNorm folded in."""
         weight = weight if self.view == self.shape else weight.reshape(self.view)

@@ -28,7 +28,7 @@ from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
 from qat.integrations.lightning import calibration, companions, loaders
 from qat.integrations.lightning.clock import length_is_known
-from qat.methods.compensation import left_out
+from qat.methods.gptq import left_out
 from qat.simulation.core import Simulation
 
 log = logging.getLogger(__name__)

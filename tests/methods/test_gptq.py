@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
-from qat.methods import compensation
+from qat.methods import gptq
 from tests.llm.tiny import build
 from tests.methods.nets import Residual, calibrated, images, mlp, scales, train
 
@@ -115,7 +115,7 @@ def test_the_error_on_unseen_inputs_falls(name, grid):
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_every_layer_of_a_language_model_is_taken_also_in_several_passes(kind, monkeypatch, caplog):
-    monkeypatch.setattr(compensation, "_GRAM_ELEMENTS", 3000)
+    monkeypatch.setattr(gptq, "_GRAM_ELEMENTS", 3000)
     model, batches = build(kind).eval(), list(torch.randint(8, (4, 4, 16)))
     with caplog.at_level("INFO", "qat"):
         nearest, ours = (

@@ -1,4 +1,4 @@
-"""Rounding whose errors cancel in a layer's outputs (GPTQ: Frantar et al., 2023).
+"""GPTQ (Frantar et al., 2023), for `methods.compensate`: rounding whose errors cancel in a layer's outputs.
 
 A layer's inputs are correlated, so the weights that are rounded later can make up for those rounded earlier.
 """
@@ -17,15 +17,14 @@ import torch
 from torch import Tensor
 
 from qat import torch_private
-from qat.backends import torch_builtins
-from qat.config import Spec
+from qat.backends.formats import NumberFormat
 from qat.errors import QatError, QatWarning
 from qat.intercept import ops
 from qat.intercept.dataflow import PARAMETER
 from qat.intercept.recording import untouched
 from qat.intercept.scopes import Scope, module_path
 from qat.quantizers import distributed
-from qat.quantizers.weights import WeightQuantizer, unscale
+from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.core import Method, Simulation
 from qat.simulation.executor import Executor
 from qat.simulation.injection import Run, executing
@@ -35,17 +34,17 @@ logger = logging.getLogger("qat")
 
 _DAMPING = 0.05  # of the inputs' mean power: keeps a few batches from being taken for all there is
 _GRAM_ELEMENTS = 2**28  # held at once; a larger model takes several passes over the batches
-_COLUMNS = 128  # whose debts are found in one matrix product
-_TEAM_ELEMENTS = 2**24  # of the weights, or of their Gram matrices, that are rounded side by side
+_COLUMNS = 128  # whose corrections are found in one matrix product
+_STACK_ELEMENTS = 2**24  # of the weights, or of their Gram matrices, that are rounded side by side
 
 
-class _Layer(NamedTuple):
+class _ObservedWeight(NamedTuple):
     quantizer: WeightQuantizer
     weight: Tensor  # a view of its parameter
     gram: Tensor  # of its inputs, for each group of a convolution
 
 
-class Compensation(Method):
+class GPTQ(Method):
     def __init__(self, simulation: Simulation) -> None:
         super().__init__()
         self.tables = simulation.quantizers.tables
@@ -67,10 +66,10 @@ class Compensation(Method):
             raise QatError("Compensation rewrites whole weights, which FSDP lacks. Set methods.compensate=false.")
         done: set[WeightQuantizer] = set()
         for part in _parts(_candidates(simulation)):
-            for team in _teams(_watch(simulation, part, runs)):
+            for stack in _stacks(_watch(simulation, part, runs)):
                 with torch.autocast(simulation.quantizers.device.type, enabled=False):
-                    _rewrite(team)
-                done.update(layer.quantizer for layer in team)
+                    _rewrite(stack)
+                done.update(layer.quantizer for layer in stack)
         for table in self.tables:
             table.is_held = any(quantizer.table is table for quantizer in done)
         logger.info("Compensation rounded %d of %d weights.", len(done), len(simulation.quantizers.weights))
@@ -90,7 +89,7 @@ class Compensation(Method):
 
 
 def left_out(simulation: Simulation, taken: Container[WeightQuantizer] | None = None) -> list[WeightQuantizer]:
-    """The weights that compensation could serve and that are not among `taken`; by default, those that it can take."""
+    """The weights that GPTQ could serve and that are not among `taken`; by default, those that it can take."""
     taken = _candidates(simulation) if taken is None else taken
     # An embedding reads one row at a time, so its nearest codes are its best.
     applied = {q: None for site in simulation.sites.all if site.plan.kind != "embedding" for _, q in site.weights}
@@ -192,7 +191,9 @@ def _patches(x: Tensor, weight: Tensor, conv: Callable[..., Any], args: ops.Args
     return patches.transpose(0, 1).reshape(channels // weight.shape[1], weight[0].numel(), -1).mT
 
 
-def _watch(simulation: Simulation, parameters: dict[WeightQuantizer, Tensor], runs: Sequence[Run]) -> Iterator[_Layer]:
+def _watch(
+    simulation: Simulation, parameters: dict[WeightQuantizer, Tensor], runs: Sequence[Run]
+) -> Iterator[_ObservedWeight]:
     """Each weight that some rank has used."""
     grams: dict[WeightQuantizer, Any] = defaultdict(int)
     places: dict[WeightQuantizer, Any] = {}
@@ -207,21 +208,21 @@ def _watch(simulation: Simulation, parameters: dict[WeightQuantizer, Tensor], ru
             width = math.prod(quantizer.shape) // quantizer.channel_count
             gram = torch.zeros(groups, width, width, dtype=torch.float32, device=parameter.device)
             distributed.reduce([(gram.add_(grams.pop(quantizer, 0)), "sum")])
-            yield _Layer(quantizer, parameter.as_strided(quantizer.shape, strides, offset), gram)
+            yield _ObservedWeight(quantizer, parameter.as_strided(quantizer.shape, strides, offset), gram)
 
 
-def _teams(layers: Iterable[_Layer]) -> Iterator[list[_Layer]]:
+def _stacks(layers: Iterable[_ObservedWeight]) -> Iterator[list[_ObservedWeight]]:
     """Layers of one shape and spec are rounded side by side, since the time goes into launches for each input."""
-    teams: dict[Any, list[_Layer]] = defaultdict(list)
+    stacks: dict[Any, list[_ObservedWeight]] = defaultdict(list)
     for layer in layers:
         kind = layer.quantizer.spec, layer.weight.numel(), layer.gram.shape
-        if (len(teams[kind]) + 1) * max(layer.weight.numel(), layer.gram.numel()) > _TEAM_ELEMENTS and teams[kind]:
-            yield teams.pop(kind)
-        teams[kind].append(layer)
-    yield from teams.values()
+        if (len(stacks[kind]) + 1) * max(layer.weight.numel(), layer.gram.numel()) > _STACK_ELEMENTS and stacks[kind]:
+            yield stacks.pop(kind)
+        stacks[kind].append(layer)
+    yield from stacks.values()
 
 
-def _by_input(layer: _Layer) -> list[Tensor]:
+def _by_input(layer: _ObservedWeight) -> list[Tensor]:
     """The tensor that the range covers, its scale and its offset, each as [group, input, output]."""
     quantizer, weight, gram = layer
     axis, found = quantizer.weight_plan.layout.output_axes[0], []
@@ -232,24 +233,22 @@ def _by_input(layer: _Layer) -> list[Tensor]:
     return found
 
 
-def _rewrite(team: list[_Layer]) -> None:
-    target, scale, offset = map(torch.cat, zip(*map(_by_input, team), strict=True))
-    grams = torch.cat([layer.gram for layer in team])
-    results = _round_in_turn(target, scale, offset, grams, team[0].quantizer.spec).chunk(len(team))
-    for (quantizer, weight, _), rounded in zip(team, results, strict=True):
+def _rewrite(stack: list[_ObservedWeight]) -> None:
+    target, scale, offset = map(torch.cat, zip(*map(_by_input, stack), strict=True))
+    grams = torch.cat([layer.gram for layer in stack])
+    results = _round_in_turn(target, scale, offset, grams, stack[0].quantizer.format).chunk(len(stack))
+    for (quantizer, weight, _), rounded in zip(stack, results, strict=True):
         axis = quantizer.weight_plan.layout.output_axes[0]
         rounded = rounded.mT.reshape(weight.movedim(axis, 0).shape).movedim(0, axis)
-        weight.copy_(
-            rounded if quantizer.multiplier is None else unscale(rounded, quantizer.multiplier, weight.float())
-        )
+        weight.copy_(quantizer.unscaled(rounded, weight.float()))
         distributed.take_from_first_rank([weight])
 
 
-def _round_in_turn(weight: Tensor, scale: Tensor, offset: Tensor, gram: Tensor, spec: Spec) -> Tensor:
+def _round_in_turn(weight: Tensor, scale: Tensor, offset: Tensor, gram: Tensor, format: NumberFormat) -> Tensor:
     """Round one input's weights after the other's, the strongest input first.
 
     With gram = U·D·Uᵀ and U unit upper triangular, the squared error of the outputs is Σⱼ Dⱼ (eⱼ + Σᵢ₍ᵢ<ⱼ₎ Uᵢⱼ eᵢ)² for
-    the weights' errors e. So each term is least where weight j is rounded together with the debt of those before it.
+    the weights' errors e. So each term is least where weight j is rounded with the correction Σᵢ Uᵢⱼ eᵢ added.
     """
     power = gram.diagonal(dim1=1, dim2=2)
     gram = (gram / power.mean(1)[:, None, None]).nan_to_num(0, 0, 0)  # without any input, each takes its nearest code
@@ -258,15 +257,14 @@ def _round_in_turn(weight: Tensor, scale: Tensor, offset: Tensor, gram: Tensor, 
     weight, scale, offset = (tensor.take_along_dim(order, 1) for tensor in (weight, scale, offset))
     backwards = order.flip(1)
     factor = torch.linalg.cholesky(gram.take_along_dim(backwards, 1).take_along_dim(backwards.mT, 2)).flip(1, 2)
-    shares = (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).mT  # of each earlier error in a weight's debt
+    shares = (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).mT  # of each earlier error in a weight's correction
 
     rounded, errors = torch.empty_like(weight), torch.zeros_like(weight)
     for start in range(0, weight.shape[1], _COLUMNS):
         block = slice(start, start + _COLUMNS)
-        owing = weight[:, block] + shares[:, block, :start] @ errors[:, :start]
-        for j, wanted in enumerate(owing.unbind(1), start):
+        corrected = weight[:, block] + shares[:, block, :start] @ errors[:, :start]
+        for j, wanted in enumerate(corrected.unbind(1), start):
             wanted = wanted + (shares[:, j, None, start:j] @ errors[:, start:j])[:, 0]
-            grid = scale[:, j], offset[:, j], spec.qmin, spec.qmax, None, spec.zero_point_shift
-            rounded[:, j] = torch_builtins.quantize_dequantize(wanted, *grid)
+            rounded[:, j] = format.reference(wanted, scale[:, j], offset[:, j])
             errors[:, j] = weight[:, j] - rounded[:, j]
     return rounded.take_along_dim(order.argsort(1), 1)
