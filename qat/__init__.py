@@ -13,10 +13,14 @@ from qat.export import export
 from qat.fake_quantize import FakeQuantize
 from qat.intercept.registration import register_op
 from qat.report import report
+from qat.simulation.handles import disabled, quantizers
 
 if TYPE_CHECKING:
     from qat.callbacks import QuantizationAwareTraining
     from qat.checkpoint import QuantizedCheckpointMixin, load
+
+# The function hides the package of the same name, so it carries that package's public names.
+vars(export).update({name: getattr(import_module("qat.export"), name) for name in import_module("qat.export").__all__})
 
 # Lightning takes seconds to import, and a plain loop does not need it.
 _LAZY = {
@@ -24,6 +28,7 @@ _LAZY = {
     "QuantizedCheckpointMixin": "qat.checkpoint",
     "load": "qat.checkpoint",
 }
+_LAZY_MODULES = ("callbacks", "capture", "metrics", "tasks")
 
 __all__ = [
     "ConfigError",
@@ -36,6 +41,7 @@ __all__ = [
     "QuantizedCheckpointMixin",
     "add_backend",
     "calibrate",
+    "disabled",
     "emulate_int",
     "export",
     "get_backend",
@@ -44,6 +50,7 @@ __all__ = [
     "methods",
     "observers",
     "prepare",
+    "quantizers",
     "register_op",
     "remove",
     "report",
@@ -55,4 +62,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return getattr(import_module(_LAZY[name]), name)
+    if name in _LAZY_MODULES:
+        return import_module(f"qat.{name}")
     raise AttributeError(f"module 'qat' has no attribute {name!r}")

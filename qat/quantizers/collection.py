@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -57,6 +58,7 @@ class QuantizerSet(Sequence[Quantizer]):
             for place, index in enumerate(indices):
                 built[index] = (WeightQuantizer if is_weight else Quantizer)(plans[place], table, place, starts[place])
         self._all = [built[index] for index in range(len(built))]
+        self.by_name = {quantizer.name: quantizer for quantizer in self}
         self.weights = [quantizer for quantizer in self if isinstance(quantizer, WeightQuantizer)]
         self.folded = [weight for weight in self.weights if weight.weight_plan.batch_norm is not None]
         self.state = State(self.tables, sum(weight.channel_count for weight in self.folded), device)
@@ -139,6 +141,20 @@ class QuantizerSet(Sequence[Quantizer]):
             weight.read_at_step = tensor is not None or weight in done
             if tensor is not None and weight.table in chosen:
                 weight.observe(weight.scaled(tensor))
+
+    @contextmanager
+    def keeping(self, names: Iterable[str]) -> Iterator[None]:
+        """Whatever moves the known ranges of these quantizers inside is undone on leaving."""
+        kept = []
+        for quantizer in filter(None, map(self.by_name.get, names)):
+            if (table := quantizer.table) is not None and quantizer.ready:
+                states = [table.scale, table.offset, *(state for state, _ in table.observer.saved())]
+                states += [] if table.learner is None else [table.learner.exact_offset]
+                parts = [state.narrow(0, quantizer.start, quantizer.size) for state in states]
+                kept += [(part, part.clone()) for part in parts]
+        yield
+        for part, before in kept:
+            part.copy_(before)
 
     @torch.no_grad()
     def step(self, frozen: bool, learning_rate: float, grad_scale: Tensor | float | None) -> None:

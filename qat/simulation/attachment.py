@@ -26,12 +26,17 @@ def attach(simulation: Simulation) -> None:
     scopes.attach(simulation.model, simulation, _begin, opaque=RangeModule)
     stand_in(simulation, frozen_norms.recorded(simulation.flow))
     simulation.model.__dict__["_qat"] = simulation
-    torch_private.follow_moves(simulation.model, partial(_move_along, simulation))
+    # The ranges go wherever a quantized op last went, so that moving the network inside a task moves them too.
+    paths = {simulation.flow.nodes[site.node].path for site in simulation.plan.sites if site.float_reason is None}
+    for path, module in scopes.named_scopes(simulation.model):
+        if module is simulation.model or path in paths:
+            torch_private.follow_moves(module, partial(_move_along, simulation, module))
 
 
 def detach(simulation: Simulation) -> None:
     scopes.detach(simulation.model)
-    torch_private.follow_moves(simulation.model, None)
+    for module in simulation.model.modules():
+        torch_private.follow_moves(module, None)
     simulation.model.__dict__.pop("_qat", None)
     for hook in simulation.hooks:
         hook.remove()
@@ -64,7 +69,9 @@ def _begin(scope: scopes.Scope) -> scopes.Call | None:
     return Evaluation(simulation, scope)
 
 
-def _move_along(simulation: Simulation, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
-    model = torch_private.convert_tensors(simulation.model, convert, *args, **kwargs)
+def _move_along(
+    simulation: Simulation, module: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
+) -> nn.Module:
+    converted = torch_private.convert_tensors(module, convert, *args, **kwargs)
     simulation.quantizers.to(convert(simulation.state.multipliers.new_empty(0)).device)
-    return model
+    return converted

@@ -66,6 +66,8 @@ class Simulation:
         self.config = config
         self.enabled = config.enabled  # False runs the model in float
         self.frozen = False  # True stops the ranges
+        self.frozen_names: frozenset[str] = frozenset()  # of single quantizers, as their handles set them
+        self.disabled_names: frozenset[str] = frozenset()
         self.trains_in_float = False  # True leaves only eval mode quantized; it is not saved
         # Replaces the choice by train() and eval().
         self.executor: Callable[[scopes.Scope], scopes.Call | None] | None = None
@@ -123,9 +125,12 @@ class Simulation:
         """Move the ranges by what the passes since the last step saw."""
         if not self.enabled:
             return
-        for method in self.methods:
-            method.before_step(self)
-        self.quantizers.step(self.frozen, self.config.methods.range_lr, grad_scale)
+        with self.quantizers.keeping(self.frozen_names):
+            for method in self.methods:
+                method.before_step(self)
+            self.quantizers.step(self.frozen, self.config.methods.range_lr, grad_scale)
+            for method in self.methods:
+                method.after_step(self)
         if self._nan_watch.has_just_seen_nan(self.model):
             first = next(iter(self.quantizers.nonfinite_steps()), None)
             warnings.warn(
@@ -135,8 +140,6 @@ class Simulation:
                 QatWarning,
                 stacklevel=4,
             )
-        for method in self.methods:
-            method.after_step(self)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -71,7 +71,7 @@ class _Watch:
             tuple([buffer.data_ptr() for own in self.buffers for buffer in own.values() if buffer is not None]),
             tuple([get(attributes) for get, attributes in self.settings]),
             tuple([quantizer.ready for quantizer in simulation.quantizers]),
-            (simulation.frozen, backend_name("cuda")),
+            (simulation.frozen, simulation.disabled_names, backend_name("cuda")),
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         )
 

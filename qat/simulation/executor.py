@@ -37,6 +37,7 @@ class Executor(Call):
     def __init__(self, simulation: Simulation, scope: Scope) -> None:
         super().__init__(simulation, scope)
         self.simulation = simulation
+        self.disabled = simulation.disabled_names
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -123,8 +124,11 @@ class Executor(Call):
                 kwargs = {name: value for name, value in kwargs.items() if name != "out"}
             self.quantize_operands(site, operands)
             args, kwargs = op.with_operands(args, kwargs, operands)
-        result = self.compute(site, op, function, args, kwargs)
-        if site.output is not None:
+        if site.folded_into is not None and site.folded_into.weights[0][1].name in self.disabled:
+            result = function(*args, **kwargs)
+        else:
+            result = self.compute(site, op, function, args, kwargs)
+        if site.output is not None and site.output.name not in self.disabled:
             if isinstance(result, Tensor):
                 result = self.activation(site.output, result) if result.is_floating_point() else result
             else:
@@ -134,12 +138,14 @@ class Executor(Call):
 
     def quantize_operands(self, site: Site, operands: list[Tensor]) -> None:
         for slot, quantizer in site.inputs:
-            if slot < len(operands) and operands[slot].is_floating_point():
+            if slot < len(operands) and operands[slot].is_floating_point() and quantizer.name not in self.disabled:
                 operands[slot] = self.operand(site, quantizer, operands[slot])
         bias = None if site.bias_slot is None or site.bias_slot >= len(operands) else operands[site.bias_slot]
         for slot, weight_quantizer in site.weights:
             weight = operands[slot]
-            if weight.shape == weight_quantizer.shape:
+            if weight_quantizer.name in self.disabled:
+                bias = None
+            elif weight.shape == weight_quantizer.shape:
                 operands[slot] = self.weight(site, weight_quantizer, weight, bias)
             elif weight_quantizer.weight_plan.tensor is not None:
                 raise QatError(
@@ -219,6 +225,7 @@ class Calibration(Executor):
     def __init__(self, simulation: Simulation, scope: Scope, searched: set[Quantizer] | None = None) -> None:
         super().__init__(simulation, scope)
         self.searched = set() if searched is None else searched  # computed weights that earlier batches have shown
+        self.disabled = frozenset()
 
     def find(self, key: tuple[str, str, str], scope: Scope, op: ops.Op, operands: list[Tensor]) -> Site | None:
         table = self.simulation.sites
@@ -229,7 +236,7 @@ class Calibration(Executor):
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         assert self.scope is not None
-        if self.simulation.sites.stranded(self.scope.path, self.counts):
+        if self.simulation.sites.left_unquantized(self.scope.path, self.counts):
             self.simulation.sites.incomplete = True
         return result
 

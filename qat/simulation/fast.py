@@ -121,6 +121,8 @@ class FastTraining(Training):
         return super().run_site(site, op, function, operands, args, kwargs)
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        if quantizer.name in self.disabled:
+            return x
         if quantizer.table is not None:
             result = self.fused_activation(quantizer, x, None, False)
         else:
@@ -191,7 +193,7 @@ class FastTraining(Training):
         if kernels is None or quantizer.table is None or not quantizer.ready or not x.numel():
             return None
         grids = self._grids_of(quantizer.table)
-        if grids is None or x.device != grids.device:
+        if grids is None or x.device != grids.device or quantizer.name in self.disabled:
             return None
         observe = self.observing and grids.observed
         if grids.observed and not grids.extrema_only:

@@ -112,7 +112,7 @@ def inject(model: nn.Module, config: QuantConfig, run: Run, make_methods: Method
         for nodes in distributed.from_all_ranks(_record(simulation, run)):
             flow.add(nodes)
         simulation.adopt(flow, _plan(simulation, flow))
-        stand_in(simulation, frozen_norms.recorded(flow))
+        attach(simulation)
         simulation.quantizers.read_gains()
         if not simulation.quantizers:
             raise QatError(
@@ -174,7 +174,8 @@ def calibrate(simulation: Simulation, runs: Iterable[Run]) -> None:
     except BaseException:
         _clear_pending(simulation)
         raise
-    simulation.quantizers.restart_ranges()
+    with simulation.quantizers.keeping(simulation.frozen_names):
+        simulation.quantizers.restart_ranges()
 
 
 def _observe(simulation: Simulation, run: Run, searched: set[Quantizer]) -> bool:

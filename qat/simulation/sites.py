@@ -141,7 +141,7 @@ class SiteTable:
             self.unplanned[key] = name
             warnings.warn(f"{name} runs in float. It {UNPLANNED}.", QatWarning, stacklevel=2)
 
-    def stranded(self, path: str, counts: dict[Key, int], any_round: bool = False) -> list[Site]:
+    def left_unquantized(self, path: str, counts: dict[Key, int], any_round: bool = False) -> list[Site]:
         """The sites of an eval call of module `path` that ran without the site that was to quantize for them.
 
         That happens on a path that leaves out a recorded op, such as a ReLU behind an `if`. With `any_round`, an input
@@ -178,7 +178,7 @@ class SiteTable:
         return is_lacking and self.config.resolve(node.path, node.kind).input_activation is not None
 
     def check_path(self, path: str, counts: dict[Key, int]) -> None:
-        for site in self.stranded(path, counts, any_round=True):
+        for site in self.left_unquantized(path, counts, any_round=True):
             self._list_as_float((site.name, site.plan.kind, ""), f"A path through {site.name}")
 
     def ran_in_float(self, key: Key, result: Any) -> None:

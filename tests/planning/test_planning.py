@@ -172,21 +172,21 @@ def test_an_unseen_branch_warns_once_and_joins_the_plan_when_calibrated():
     assert 30 < sqnr(original(-x), model(-x)) < 60
 
 
-@pytest.mark.parametrize("stranded", ["first:linear", "last:linear"])
-def test_a_path_that_leaves_out_a_recorded_op_is_not_silently_float(stranded):
+@pytest.mark.parametrize("name", ["first:linear", "last:linear"])
+def test_a_path_that_leaves_out_a_recorded_op_is_not_silently_float(name):
     def run(self, x, flag):
-        if stranded == "last:linear":
+        if name == "last:linear":
             return self.last(self.first(x) if flag else x)
         y = self.first(x)
         return y.relu() if flag else y
 
     x = torch.randn(64, 4)
     model = quantize(Apply(run, first=nn.Linear(4, 4), last=nn.Linear(4, 4)), (x, True), "a4w4")
-    with pytest.warns(qat.QatWarning, match=f"A path through {stranded} runs in float"):
+    with pytest.warns(qat.QatWarning, match=f"A path through {name} runs in float"):
         model(x, False)
     qat.calibrate(model, [(x, True), (x, False)])
     assert levels(model(x, False)) <= 16
-    assert stranded.replace("last:linear", "last:linear.input") in ranges(model)
+    assert name.replace("last:linear", "last:linear.input") in ranges(model)
 
 
 SOURCE = """

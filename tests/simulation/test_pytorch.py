@@ -1,6 +1,7 @@
 """A prepared model under PyTorch's own machinery."""
 
 import copy
+import importlib
 import io
 import pickle
 
@@ -265,3 +266,21 @@ def test_torch_export(name):
     program = torch.export.export(model, (), batch)
     torch.testing.assert_close(output(program.module()(**batch)), expected)
     assert torch.equal(output(model(**batch)), expected)
+
+
+@pytest.mark.parametrize("device", ["lazy", "cuda"])
+def test_ranges_follow_the_network_inside_a_task(device):
+    if device == "lazy":  # a second device that every build of PyTorch has, though it runs few ops
+        importlib.import_module("torch._lazy.ts_backend").init()
+    elif not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    x = torch.randn(8, 4)
+    task = Apply(lambda self, x: self.net(x), net=nn.Sequential(nn.Linear(4, 4), nn.ReLU()), teacher=nn.Linear(4, 4))
+    expected = quantize(task, x).net(x)
+    task.teacher.to(device)
+    assert simulation_of(task).quantizers.device.type == "cpu"
+    task.net.to(device)
+    assert simulation_of(task).quantizers.device.type == device
+    if device == "cuda":
+        torch.testing.assert_close(task.net(x.cuda()).cpu(), expected)
+    assert torch.equal(task.net.cpu()(x), expected)
