@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from qat import torch_private
-from qat.backends import quantize_dequantize
 from qat.errors import QatError
 from qat.intercept import attention, expressions, ops
 from qat.intercept.scopes import Call, Scope
@@ -20,8 +19,7 @@ from qat.simulation.sites import Site
 
 
 def apply_grid(quantizer: Quantizer, x: Tensor, parameters: Parameters, block: tuple[int, ...] | None) -> Tensor:
-    spec = quantizer.spec
-    return quantize_dequantize(x, parameters[0], parameters[1], spec.qmin, spec.qmax, block, spec.zero_point_shift)
+    return quantizer.format.quantize_dequantize(x, parameters[0], parameters[1], block)
 
 
 def apply_own_grid(quantizer: Quantizer, x: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ from qat.errors import QatError
 from qat.fake_quantize import FakeQuantize
 from qat.intercept import scopes
 from qat.observers.base import Observer
-from qat.observers.mapping import limits, spec_qparams
 from qat.quantizers.ranges import Quantizer, RangeTable
 from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.core import Simulation, unwrapped
@@ -107,20 +106,20 @@ class QuantizerHandle:
         zero_point: Values | None = None,
     ) -> None:
         """Give it the grid that covers `low` to `high`, or that of `scale` and `zero_point`, and freeze it there."""
-        table, spec = self._table(), self.spec
+        table = self._table()
         if table.is_fixed:
             raise QatError(f"The config or its target fixes the grid of {self.name}. Change it there.")
         if low is not None and high is not None and scale is None and zero_point is None:
             low, high = self._read("low", low) / self._gain(), self._read("high", high) / self._gain()
             if (low > high).any():
                 raise QatError(f"{self.name}: low must not exceed high.")
-            scale, zero_point = spec_qparams(low, high, spec)
+            scale, zero_point = table.format.qparams(low, high)
         elif scale is not None and low is None and high is None:
             scale = self._read("scale", scale) / self._gain()
             if (scale <= 0).any():
                 raise QatError(f"{self.name}: a scale must be positive.")
             zero_point = self._read_zero_point(zero_point)
-            low, high = limits(spec, scale, -zero_point)
+            low, high = table.format.limits(scale, -zero_point)
         else:
             raise QatError(f"Set {self.name} either to low and high, or to a scale and its zero_point.")
         chosen = torch.zeros_like(table.known)
@@ -186,15 +185,15 @@ class QuantizerHandle:
         return values.expand(self._quantizer.size)
 
     def _read_zero_point(self, given: Values | None) -> Tensor:
-        spec = self.spec
-        middle = spec_qparams(self._read("low", -1.0), self._read("high", 1.0), spec)[1]
+        spec, own = self.spec, self._quantizer.format
+        middle = own.qparams(self._read("low", -1.0), self._read("high", 1.0))[1]
         if given is None and spec.mapping == "affine":
             raise QatError(f"{self.name} is affine, so its scale needs a zero_point.")
         values = middle if given is None else self._read("zero_point", given)
         if spec.mapping != "affine" and (values != middle).any():
             raise QatError(f"{self.name} is symmetric, so its zero_point is {int(middle[0])}.")
-        if (values != values.round().clamp(spec.qmin, spec.qmax)).any():
-            raise QatError(f"{self.name}: a zero_point must be an integer from {spec.qmin} to {spec.qmax}.")
+        if (values != own.nearest(values)).any():
+            raise QatError(f"{self.name}: a zero_point must be an integer from {own.lowest} to {own.highest}.")
         return values
 
     def _with(self, names: frozenset[str], is_among: bool) -> frozenset[str]:
