@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 from collections.abc import Mapping
@@ -55,6 +54,8 @@ def is_path(source: str | os.PathLike[str]) -> bool:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    from bs4 import UnicodeDammit
+
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -62,7 +63,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes for a config.")
-    text = _decode(data)
+    # Not a statistical detector: on a file this short, those take valid UTF-8 for Windows-1252.
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    text = text.replace("\u00a0", " ")  # text pasted from a web page is indented with no-break spaces
     try:
         _check_events(text, str(path))
         documents = [document for document in yaml.load_all(text, _TextLoader) if document is not None]
@@ -118,18 +121,6 @@ def _resolved(node: Any, origin: str) -> Any:
         return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise ConfigError(f"{origin}: {str(error).splitlines()[0]}") from None
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")  # what Windows editors call ANSI
-    # Text pasted from a web page is indented with no-break spaces.
-    return text.replace("\u00a0", " ")
 
 
 def _check_events(text: str, origin: str) -> None:

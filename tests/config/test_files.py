@@ -48,6 +48,12 @@ def test_files_as_people_save_them(tmp_path, content):
     assert config.resolve("Head", "linear").weight is None
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["tête", "µ", "½€"])
+def test_letters_beyond_ascii_keep_their_meaning(tmp_path, encoding, name):
+    assert load(tmp_path, f"base: a8w8\ninclude: {name}".encode(encoding)).include == (name,)
+
+
 def test_module_names_that_look_like_numbers_stay_text(tmp_path):
     assert load(tmp_path, "base: a8w8\ninclude: [1.10, 010, no]").include == ("1.10", "010", "no")
 
