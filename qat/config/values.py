@@ -1,4 +1,4 @@
-"""Turning what people write into typed values. The type of the field decides, so `"8"` and `1e-6` need no guess."""
+"""Turning what people write into typed values. pydantic checks them; here are the spellings and the messages."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ import reprlib
 import types
 import typing
 import unicodedata
-from collections.abc import Collection, Mapping
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
 
 from qat.config.schema import Point
 from qat.errors import ConfigError
@@ -21,6 +23,14 @@ T = TypeVar("T")
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _POINT = re.compile(r"(?P<number>.+?)\s*(?:(?P<unit>step|epoch|fraction|%)s?)?")
+_KEY = "<key>"  # a validator does not know where its value stands, so `convert` fills that in
+_MESSAGES = {  # by pydantic's type of error
+    "missing": "{key} is missing.",
+    "bool_type": "{key} must be true or false, not {value}.",
+    "int_type": "{key} must be a whole number, not {value}.",
+    "string_type": "{key} must be text, not {value}. Put it in quotes.",
+    **dict.fromkeys(("float_type", "finite_number"), "{key} must be a finite number such as 0.5 or 1e-6, not {value}."),
+}
 
 
 def normalize(name: object) -> str:
@@ -84,99 +94,95 @@ def field_types(cls: Any) -> dict[str, Any]:
 
 def convert(value: object, kind: Any, key: str) -> Any:
     """`value` as the annotation `kind` asks, or a ConfigError that names `key`."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return _first_that_fits(value, arguments, key)
-    if value is None and origin is not tuple and "none" not in arguments:
-        raise ConfigError(f"{key} has no value. Give it one, or leave the key out.")
-    if origin is Literal:
-        spelled = {str(argument).lower(): argument for argument in arguments}
-        return spelled[choice(str(value), spelled, key)]
-    if origin is tuple:
-        return tuple(convert(item, arguments[0], f"{key}[{i}]") for i, item in enumerate(as_list(value)))
-    if kind is Point:
-        return _point(value, key)
-    if dataclasses.is_dataclass(kind):
-        return _construct(kind, value, key)
-    if kind is bool:
-        if normalize(value) not in _BOOLEANS:
-            raise ConfigError(f"{key} must be true or false, not {reprlib.repr(value)}.")
-        return _BOOLEANS[normalize(value)]
-    if kind in (int, float):
-        return _number(value, kind, key)
-    # Hydra reads the name of a module such as `0` as a number.
-    if not isinstance(value, str | int) or isinstance(value, bool):
-        raise ConfigError(f"{key} must be text, not {reprlib.repr(value)}. Put it in quotes.")
-    return str(value).strip()
+    try:
+        return _adapter(kind).validate_python(value)
+    except pydantic.ValidationError as errors:
+        error = errors.errors()[0]
+    path = key + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
+    if error["input"] is None:
+        raise ConfigError(f"{path} has no value. Give it one, or leave the key out.")
+    if error["type"] in _MESSAGES:
+        raise ConfigError(_MESSAGES[error["type"]].format(key=path, value=reprlib.repr(error["input"])))
+    message = error["msg"].removeprefix("Value error, ").replace(_KEY, path, 1)
+    raise ConfigError(message if path in message else f"{path}: {message}")
 
 
 def updated(instance: T, value: object, key: str) -> T:
     """A copy of a dataclass with the fields that the mapping `value` names replaced."""
-    if isinstance(value, type(instance)):
-        return value
-    return _construct(type(instance), {} if value is None else value, key, vars(instance))
+    cls: Any = type(instance)
+    if not isinstance(value, cls):
+        value = {**vars(instance), **section({} if value is None else value, field_types(cls), key)}
+    return convert(value, cls, key)
 
 
-def _construct(cls: Any, value: object, key: str, current: Mapping[str, Any] | None = None) -> Any:
-    if isinstance(value, cls):
-        return value
-    kinds, fields = field_types(cls), dict(current or {})
-    for name, item in section(value, kinds, key).items():
-        nested = fields.get(name)
-        if dataclasses.is_dataclass(nested) and not isinstance(nested, Point) and isinstance(item, Mapping):
-            fields[name] = updated(nested, item, join(key, name))
-        else:
-            fields[name] = convert(item, kinds[name], join(key, name))
-    for field in dataclasses.fields(cls):
-        if field.name not in fields and field.default is field.default_factory is dataclasses.MISSING:
-            raise ConfigError(f"{join(key, field.name)} is missing.")
-    try:
-        return cls(**fields)
-    except ValueError as error:
-        raise ConfigError(str(error) if str(error).startswith(key) else f"{key}: {error}") from None
+@functools.cache
+def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(_as_written(kind))
 
 
-def _first_that_fits(value: object, kinds: tuple[Any, ...], key: str) -> Any:
-    if type(None) in kinds and is_null(value):
-        return None
-    *others, last = (kind for kind in kinds if kind is not type(None))
-    for kind in others:
-        try:
-            return convert(value, kind, key)
-        except ConfigError:
-            continue
-    return convert(value, last, key)
+def _as_written(kind: Any) -> Any:
+    """`kind` for pydantic, taking each way to write it. The type decides, so `"8"` and `1e-6` need no guess."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    spell: Callable[[Any], Any]
+    if dataclasses.is_dataclass(kind):
+        return _dataclass(kind)
+    if origin in (typing.Union, types.UnionType):
+        (inner,) = set(arguments) - {type(None)}
+        kind, spell = _as_written(inner) | None, lambda value: None if is_null(value) else value
+    elif origin is tuple:
+        kind, spell = types.GenericAlias(tuple, (_as_written(arguments[0]), ...)), as_list
+    elif origin is Literal:
+        spell = lambda value: choice(str(value), arguments, _KEY)  # noqa: E731
+    else:
+        kind, spell = {
+            bool: (pydantic.StrictBool, lambda value: _BOOLEANS.get(normalize(value), value)),
+            int: (pydantic.StrictInt, _number),
+            float: (Annotated[pydantic.FiniteFloat, pydantic.Strict()], _number),
+            str: (pydantic.StrictStr, _text),
+        }[kind]
+    return Annotated[kind, pydantic.BeforeValidator(spell)]
 
 
-def _number(value: Any, kind: type, key: str) -> Any:
+def _dataclass(cls: Any) -> Any:
+    kinds = field_types(cls)
+    fields: dict[str, Any] = {name: (_as_written(kind), getattr(cls, name, ...)) for name, kind in kinds.items()}
+
+    def construct(value: object, validate: Callable[[object], object]) -> Any:
+        if isinstance(value, cls):
+            return value
+        if cls is Point and not isinstance(value, Mapping):
+            value = _point(value)
+        return cls(**vars(validate(section(value, kinds, _KEY))))
+
+    return Annotated[pydantic.create_model(cls.__name__, **fields), pydantic.WrapValidator(construct)]
+
+
+def _text(value: object) -> object:
+    # Hydra reads the name of a module such as `0` as a number.
+    return str(value).strip() if isinstance(value, str | int) and not isinstance(value, bool) else value
+
+
+def _number(value: Any) -> Any:
+    """The int or float that `value` spells, else `value` itself."""
     try:
         # Word processors and web pages write a typographic minus.
         number = float(value.replace("\u2212", "-") if isinstance(value, str) else value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if isinstance(value, bool) or not math.isfinite(number) or (kind is int and not number.is_integer()):
-        wanted = "a whole number" if kind is int else "a finite number such as 0.5 or 1e-6"
-        raise ConfigError(f"{key} must be {wanted}, not {reprlib.repr(value)}.")
-    return kind(number)
+    except (TypeError, ValueError):
+        return value
+    except OverflowError:
+        return math.inf
+    return value if isinstance(value, bool) else int(number) if number.is_integer() else number
 
 
-def _point(value: object, key: str) -> Point:
-    if isinstance(value, Mapping | Point):
-        return _construct(Point, value, key)
+def _point(value: object) -> dict[str, Any]:
     match = _POINT.fullmatch(str(value).strip().lower()[:100])
-    try:
-        number = _number(match["number"] if match else None, float, key)
-    except ConfigError:
+    if not match or isinstance(number := _number(match["number"]), str) or not math.isfinite(number):
         raise ConfigError(
-            f"{key}: {reprlib.repr(value)} is not a moment in a run. "
+            f"{reprlib.repr(value)} is not a moment in a run. "
             "Write steps (500), epochs ('3 epochs') or a share of the run (0.25 or '25%')."
-        ) from None
-    assert match is not None
-    unit = match["unit"]
-    if unit == "%":
-        number, unit = number / 100, "fraction"
-    elif unit is None:
-        # As in Lightning's val_check_interval, 1 is a step and 1.0 is the whole run.
-        counted = match["number"].isdigit() or number == 0 or (number > 1 and number.is_integer())
-        unit = "step" if counted else "fraction"
-    return _construct(Point, {"value": number, "unit": unit}, key)
+        )
+    if match["unit"] == "%":
+        return {"value": number / 100, "unit": "fraction"}
+    # As in Lightning's val_check_interval, 1 is a step and 1.0 is the whole run.
+    counted = match["number"].isdigit() or number == 0 or (number > 1 and isinstance(number, int))
+    return {"value": number, "unit": match["unit"] or ("step" if counted else "fraction")}
