@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from qat.config import files, specs, values
-from qat.config.quant_config import KEYS, Layer, QuantConfig, build
+from qat.config.quant_config import KEYS, QuantConfig, Settings, build
 from qat.config.target import PRECISION_NAME, Target
 from qat.errors import ConfigError, QatWarning
 
@@ -40,14 +40,14 @@ def get_config(
         ConfigError: The config cannot work, or the target cannot run a setting that was given explicitly.
     """
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
-    layers: list[Layer] = []
+    stack: list[Settings] = []
     document: dict[str, Any] = {}
     if isinstance(config, QuantConfig):
         if target is None and per_channel is None and not overrides:
             return config
         stored = config.to_dict()
         del stored["target"]
-        layers = list(config._layers or [Layer(stored, explicit=True)])
+        stack = list(config._settings or [Settings(stored, explicit=True)])
     elif isinstance(config, Mapping):
         document = values.section(files.plain(config, "The config"), None, "")
     elif isinstance(config, str | os.PathLike):
@@ -64,16 +64,16 @@ def get_config(
             _set(changes, keys[1:], value)
         else:
             _set(document, keys, value)
-    layers += _layers(document, Path(), 0)
+    stack += _stack(document, Path(), 0)
 
-    named = [layer.settings.pop("target") for layer in layers if "target" in layer.settings]
+    named = [each.given.pop("target") for each in stack if "target" in each.given]
     chosen = get_target(target if target is not None else named[-1] if named else getattr(config, "target", "onnx"))
     if target is not None and named and (own := get_target(named[-1])) != chosen:
         message = f"The config names the target '{own.name}', but target={chosen.name} takes its place."
         warnings.warn(message, QatWarning, stacklevel=2)
     if changes:
         chosen = get_target(changes if "base" in changes else {**chosen.to_dict(), **changes})
-    return build(layers, chosen)
+    return build(stack, chosen)
 
 
 def get_target(source: Source | Target) -> Target:
@@ -123,22 +123,22 @@ def _locate(source: Any, folder: Path, depth: int) -> Path | None:
     return None
 
 
-def _layers(document: object, folder: Path, depth: int) -> list[Layer]:
+def _stack(document: object, folder: Path, depth: int) -> list[Settings]:
     """A document's base, then its `preset` section, then its own keys."""
     if "defaults" in values.section(document, None, ""):
         raise ConfigError("'defaults' is Hydra's key. To start a precision file from another, write 'base: a8w8'.")
     settings = values.section(document, (*KEYS, "base", "preset"), "")
-    layers = []
+    stack = []
     if (base := settings.pop("base", None)) is not None:
         if path := _locate(base, folder, depth):
             inner = values.section(files.read_yaml(path), None, "")
-            layers = _layers({"name": path.stem, **inner}, path.parent, depth + 1)
+            stack = _stack({"name": path.stem, **inner}, path.parent, depth + 1)
         else:
-            layers = _layers(read_preset(base), folder, depth + 1)
-    layers.append(Layer(values.section(settings.pop("preset", None) or {}, KEYS, "preset"), explicit=False))
+            stack = _stack(read_preset(base), folder, depth + 1)
+    stack.append(Settings(values.section(settings.pop("preset", None) or {}, KEYS, "preset"), explicit=False))
     if path := _locate(settings.get("target"), folder, depth):
         settings["target"] = path
-    return [*layers, Layer(settings, explicit=True)]
+    return [*stack, Settings(settings, explicit=True)]
 
 
 def _target_settings(source: object, folder: Path, depth: int) -> dict[str, Any]:

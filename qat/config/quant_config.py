@@ -1,4 +1,4 @@
-"""The complete, checked configuration, and how layers of settings become one."""
+"""The complete, checked configuration, and how settings from several sources become one."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ _SYSTEMATIC_NAME = re.compile(r"(a\d+)?(w\d+)?(g\d+)?")
 _FLOAT = OpSpecs(None, None, None, "float")
 
 
-class Layer(NamedTuple):
-    """Settings with normalized keys. A target may adapt those that are not explicit."""
+class Settings(NamedTuple):
+    """What one source gives, under normalized keys. A target may adapt what is not explicit."""
 
-    settings: dict[str, Any]
+    given: dict[str, Any]
     explicit: bool
 
 
@@ -51,7 +51,7 @@ class QuantConfig:
     enabled: bool = True
     placement: Placement = "runtime"
     # What the config was made from, so that another target can adapt it afresh. `dataclasses.replace` drops it.
-    _layers: tuple[Layer, ...] = field(default=(), init=False, compare=False, repr=False)
+    _settings: tuple[Settings, ...] = field(default=(), init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         kinds = values.field_types(QuantConfig)
@@ -139,7 +139,7 @@ class QuantConfig:
         if not isinstance(data, dict):
             raise ConfigError(f"A stored config must be a dict, not {type(data).__name__}.")
         settings = values.section(plain(data, "The stored config"), KEYS, "")
-        return build([Layer(settings, explicit=True)], Target.from_dict(settings.pop("target", {})))
+        return build([Settings(settings, explicit=True)], Target.from_dict(settings.pop("target", {})))
 
     def _draft(self) -> Draft:
         return Draft(OpSpecs(self.input_activation, self.output_activation, self.weight, self.bias))
@@ -178,13 +178,13 @@ class QuantConfig:
             raise target.refusal(f"float {'activations' if 'weight' in quantized else 'weights'}", target.precisions)
 
 
-def build(layers: Sequence[Layer], target: Target) -> QuantConfig:
-    """Apply the layers in order, then fit the result to the target."""
+def build(stack: Sequence[Settings], target: Target) -> QuantConfig:
+    """Apply the settings in order, then fit the result to the target."""
     kinds = values.field_types(QuantConfig)
     draft = Draft(replace(_FLOAT, bias="int32"))
     fields: dict[str, Any] = {"rules": (), "schedule": Schedule(), "methods": Methods()}
-    undecided: dict[str, bool] = {}  # for each part that a layer names: whether none gave it a grid or null
-    for settings, explicit in layers:
+    undecided: dict[str, bool] = {}  # for each part that is named: whether nothing gave it a grid or null
+    for settings, explicit in stack:
         rule = read_parts(settings, "")
         draft.apply(rule, explicit=explicit)
         for part, changes in rule.parts:
@@ -214,7 +214,7 @@ def build(layers: Sequence[Layer], target: Target) -> QuantConfig:
     config = QuantConfig(**fields, **{**vars(draft.finish()), "bias": draft.bias}, target=target)
     if "name" not in fields or _SYSTEMATIC_NAME.fullmatch(config.name.lower()):
         object.__setattr__(config, "name", _systematic_name(config))
-    object.__setattr__(config, "_layers", tuple(layers))
+    object.__setattr__(config, "_settings", tuple(stack))
     if changed and config.enabled:
         log.info("The target '%s' adapted %s: %s.", target.name, config.name, "; ".join(changed))
     return config

@@ -17,7 +17,7 @@ PRECISION_NAME = re.compile(r"a(\d{1,3})w(\d{1,3})")
 
 
 @dataclass(frozen=True)
-class Grid:
+class SupportedGrid:
     """One integer format of a target. The first mapping replaces a preset's that is not listed."""
 
     qmin: int
@@ -45,8 +45,8 @@ class Target:
 
     name: str = "custom"
     precisions: tuple[str, ...] = ()
-    activation: tuple[Grid, ...] = ()
-    weight: tuple[Grid, ...] = ()
+    activation: tuple[SupportedGrid, ...] = ()
+    weight: tuple[SupportedGrid, ...] = ()
     bias: Bias | None = None
     attention: Attention | None = None
     embedding: Literal["weight", "activation"] = "weight"  # the spec that embedding tables take

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from qat.config import Methods, Schedule, Spec, Target, get_config
 from qat.config.quant_config import KEYS
-from qat.config.target import Grid
+from qat.config.target import SupportedGrid
 
 PAGE = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
 
 
 def test_every_key_has_a_row():
-    keys = {field.name for cls in (Spec, Schedule, Methods, Target, Grid) for field in dataclasses.fields(cls)}
+    keys = {field.name for cls in (Spec, Schedule, Methods, Target, SupportedGrid) for field in dataclasses.fields(cls)}
     rows = " ".join(re.findall(r"^\| (`.*?) \|", PAGE, re.MULTILINE))
     assert [key for key in sorted(keys | set(KEYS)) if f"`{key}`" not in rows] == []
 
