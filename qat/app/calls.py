@@ -9,7 +9,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from qat.integrations.lightning.rehearsal import replaced
+from qat.integrations.lightning.dry_run import replaced
 
 
 class Call(NamedTuple):

@@ -19,7 +19,7 @@ from qat.app.scores import evaluate
 from qat.errors import ConfigError, QatError
 from qat.export import check_format, formats, load_runner
 from qat.export import export as write
-from qat.integrations.lightning.rehearsal import replaced
+from qat.integrations.lightning.dry_run import replaced
 from qat.planning.placement import missing_kernels
 from qat.simulation.core import simulation_of
 

@@ -11,7 +11,7 @@ from lightning import LightningDataModule, LightningModule, Trainer
 
 from qat.app.job import Job, datamodule
 from qat.errors import ConfigError
-from qat.integrations.lightning.rehearsal import replaced
+from qat.integrations.lightning.dry_run import replaced
 
 Scores = dict[str, float]
 

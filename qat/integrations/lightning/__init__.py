@@ -1,1 +1,1 @@
-"""The Lightning callback. All use of Lightning's internals is in this package."""
+"""The Lightning callback. All use of Lightning's internals is in `private.py`."""

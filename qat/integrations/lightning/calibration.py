@@ -16,8 +16,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from qat import api
 from qat.config import QuantConfig
 from qat.errors import QatError
-from qat.integrations.lightning import loaders
-from qat.integrations.lightning.rehearsal import Rehearsal
+from qat.integrations.lightning import loaders, private
+from qat.integrations.lightning.dry_run import DryRun
 from qat.quantizers import distributed
 from qat.simulation.core import simulation_of
 
@@ -27,15 +27,15 @@ _STEPS = {"validate": "validation_step", "test": "test_step", "predict": "predic
 
 
 @contextmanager
-def rehearsing(
+def dry_running(
     trainer: Trainer, count: int, data: Iterable[Any] | None = None, current: Any = None
-) -> Iterator[tuple[list[Any], Rehearsal]]:
+) -> Iterator[tuple[list[Any], DryRun]]:
     """Up to `count` batches, of `data` or else of the training data, and the `forward=` that runs one.
 
     `current` is the batch that the trainer is about to run, if it is about to run one.
     """
     with torch.inference_mode(False), loaders.isolated_randomness(trainer):
-        forward = Rehearsal(trainer)
+        forward = DryRun(trainer)
         if data is not None:
             batches = loaders.first_batches(data, count)
         elif trainer.state.fn != TrainerFn.FITTING:
@@ -64,7 +64,7 @@ def calibrate(
     """Prepare the trainer's module if it is not yet, and set its ranges. If that fails, it stays float."""
     module = trainer.lightning_module
     fresh = simulation_of(module) is None
-    with rehearsing(trainer, config.schedule.calibration_batches, data, current) as (batches, forward):
+    with dry_running(trainer, config.schedule.calibration_batches, data, current) as (batches, forward):
         if not batches:
             raise QatError("There is no batch to calibrate on. Is the data empty, or an iterator that is used up?")
         if untrained_norms:
@@ -81,7 +81,7 @@ def calibrate(
             raise
 
 
-def _first_statistics(model: torch.nn.Module, norms: Sequence[Any], batches: list[Any], forward: Rehearsal) -> None:
+def _first_statistics(model: torch.nn.Module, norms: Sequence[Any], batches: list[Any], forward: DryRun) -> None:
     """Calibration runs in eval mode, where an untrained BatchNorm gives values nothing like those of training."""
     log.info("%d BatchNorm layers are untrained, so their statistics are measured before calibration.", len(norms))
     with ExitStack() as stack:
@@ -98,7 +98,7 @@ def _first_statistics(model: torch.nn.Module, norms: Sequence[Any], batches: lis
 
 def _training_data(trainer: Trainer) -> Any:
     datamodule = trainer.datamodule  # type: ignore[attr-defined]
-    source = trainer.fit_loop._data_source
+    source = private.train_source(trainer)
     advice = (
         "Pass the ckpt_path of a quantized checkpoint, or fit first, or give data to calibrate on: "
         "QuantizationAwareTraining(config, calibration_data=loader), or a datamodule with a train_dataloader."
@@ -115,13 +115,13 @@ def _training_data(trainer: Trainer) -> Any:
         raise QatError(f"{problem} Its train_dataloader failed with {error!r}. {advice}") from error
 
 
-def _working_step(trainer: Trainer, batch: Any) -> Rehearsal:
+def _working_step(trainer: Trainer, batch: Any) -> DryRun:
     """Outside `fit` there are no optimizers, which many a `training_step` asks for. Then use the stage's own step."""
     module = trainer.lightning_module
     assert trainer.state.fn is not None
     own_step = _STEPS[trainer.state.fn.value]
     if is_overridden("training_step", module):
-        training = Rehearsal(trainer)
+        training = DryRun(trainer)
         simulation = simulation_of(module)
         enabled = simulation is not None and simulation.enabled
         try:
@@ -135,4 +135,4 @@ def _working_step(trainer: Trainer, batch: Any) -> Rehearsal:
         finally:
             if simulation is not None:
                 simulation.enabled = enabled
-    return Rehearsal(trainer, own_step)
+    return DryRun(trainer, own_step)

@@ -1,4 +1,4 @@
-"""The Lightning callback. Its support is in `qat/lightning/`."""
+"""The Lightning callback."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from qat import api
 from qat.checkpoint import state
 from qat.config import QuantConfig, get_config
 from qat.errors import QatError, QatWarning
-from qat.integrations.lightning import calibration, companions, late_rounding
+from qat.integrations.lightning import calibration, compatibility, late_rounding, private
 from qat.integrations.lightning.clock import Clock, length_is_known
 from qat.integrations.lightning.norms import Norms
 from qat.integrations.lightning.resume import Bookmark
@@ -78,13 +78,13 @@ class QuantizationAwareTraining(Callback):
         self._optimizer_stepped = False
         self._grad_scale: Tensor | None = None
         self._norms = Norms(self.config)
-        self._hold: companions.EarlyStoppingHold | None = None
+        self._hold: compatibility.EarlyStoppingHold | None = None
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
 
     # Setting up, and checkpoints
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        companions.check_strategy(trainer, self.capture)
+        compatibility.check_strategy(trainer, self.capture)
         Storage(trainer, self._keeps, expects_quantized=stage != "fit" and self.config.enabled)
         if stage == "fit":
             # Another `fit` of the same pair, after raising the trainer's limits, goes on with the schedule.
@@ -93,12 +93,12 @@ class QuantizationAwareTraining(Callback):
             if pair == self._last_fit and trainer.global_step > 0:
                 self._clock, self._started = clock, started
             self._last_fit = pair
-            companions.go_before_finders(trainer, self)
+            compatibility.go_before_finders(trainer, self)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.config.enabled and companions.is_tuning(trainer) and self._own_simulation(pl_module) is None:
+        if self.config.enabled and compatibility.is_tuning(trainer) and self._own_simulation(pl_module) is None:
             # A learning rate or a batch size must be found for the model that will be trained, the quantized one.
-            trainer.fit_loop.setup_data()
+            private.set_up_train_loader(trainer)
             self._calibrate_for_training(trainer, pl_module)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -165,7 +165,7 @@ class QuantizationAwareTraining(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._bookmark.resume(trainer)
-        companions.keep_averages_float(trainer)
+        compatibility.keep_averages_float(trainer)
         simulation = self._own_simulation(pl_module)
         if simulation is not None:
             config = with_widths_of(self.config, simulation.config).as_begun(simulation.config)
@@ -178,7 +178,7 @@ class QuantizationAwareTraining(Callback):
             cuda_graphs.enable(pl_module)
         if self.config.enabled and not self._started:
             self._check_length(trainer)
-            self._hold = companions.EarlyStoppingHold(trainer)
+            self._hold = compatibility.EarlyStoppingHold(trainer)
 
     def _check_length(self, trainer: Trainer) -> None:
         if length_is_known(trainer):
@@ -241,7 +241,7 @@ class QuantizationAwareTraining(Callback):
         self._calibrate_for_training(trainer, pl_module, batch)
         if self._hold is not None:
             self._hold.release()
-        companions.forget_float_scores(trainer)
+        compatibility.forget_float_scores(trainer)
         self._started = True
         log.info("Quantizing as %s from step %d.", self.config.name, trainer.global_step)
 
@@ -275,7 +275,7 @@ class QuantizationAwareTraining(Callback):
             api.step(pl_module, grad_scale=self._grad_scale)
         if self._clock.is_over(trainer, batch_idx):
             self._norms.measure(trainer)
-        if companions.logs_this_step(trainer):
+        if private.logs_this_step(trainer):
             simulation = require_simulation(pl_module)
             simulation.quantizers.log_nonfinite()
             if trainer.loggers:

@@ -26,7 +26,7 @@ from qat import torch_private
 from qat.checkpoint import state
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
-from qat.integrations.lightning import calibration, companions, loaders
+from qat.integrations.lightning import calibration, loaders, private
 from qat.integrations.lightning.clock import length_is_known
 from qat.methods.gptq import left_out
 from qat.simulation.core import Simulation
@@ -78,7 +78,7 @@ def _obstacles(trainer: Trainer, simulation: Simulation) -> Iterator[str]:
         yield "schedule.calibration_batches is 0"
     if not trainer.lightning_module.automatic_optimization:
         yield "manual optimization may step past it"
-    for callback in companions.callbacks_of(trainer):
+    for callback in private.callbacks(trainer):
         name, is_timed = type(callback).__name__, isinstance(callback, Timer) and callback.time_remaining() is not None
         if is_timed or isinstance(callback, EarlyStopping):
             yield f"{name} may end the run before that"

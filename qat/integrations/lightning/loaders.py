@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import data
+
+from qat.integrations.lightning import private
 
 # These keep no position of their own: given the random state, a second pass repeats the first.
 _STATELESS_SAMPLERS = (
@@ -28,7 +29,7 @@ _STATELESS_SAMPLERS = (
 
 
 def train_loaders(trainer: Trainer) -> list[Any]:
-    combined = trainer.fit_loop._combined_loader
+    combined = private.combined_train_loader(trainer)
     return [] if combined is None else combined.flattened
 
 
@@ -43,8 +44,7 @@ def replayable(loader: Any) -> bool:
 
 
 def _sampler(loader: Any) -> Any:
-    sampler: Any = getattr(loader, "sampler", None)
-    return sampler.dataset._sampler if isinstance(sampler, DistributedSamplerWrapper) else sampler  # type: ignore[attr-defined]
+    return private.own_sampler(getattr(loader, "sampler", None))
 
 
 def _generators(trainer: Trainer) -> list[torch.Generator]:
@@ -127,26 +127,19 @@ def _unstarted(loader: Iterable[Any]) -> Iterable[Any]:
 def training_batches(trainer: Trainer, count: int) -> list[Any]:
     """Up to `count` training batches, as the loader yields them. The trainer still gets every one of its own."""
     if all(map(replayable, train_loaders(trainer))):
-        return first_combined(trainer.fit_loop._combined_loader, int(min(count, trainer.num_training_batches)))
+        return first_combined(private.combined_train_loader(trainer), int(min(count, trainer.num_training_batches)))
     # A stream may be readable only once, so borrow the batches that come next.
-    fetcher: Any = trainer.fit_loop._data_fetcher
-    count = int(min(count, trainer.num_training_batches - trainer.fit_loop.epoch_loop.batch_progress.current.ready))
+    fetcher, combined = private.fetcher(trainer), private.combined_train_loader(trainer)
+    count = int(min(count, trainer.num_training_batches - private.batches_begun(trainer)))
     items = list(getattr(fetcher, "batches", ()))[:count]  # Lightning's own prefetch
     if len(items) < count and all(hasattr(loader, "state_dict") for loader in train_loaders(trainer)):
         # Checkpoints store their position, which must not run ahead of the trainer's.
-        positions = copy.deepcopy(fetcher.combined_loader._state_dicts())
+        positions = copy.deepcopy(private.loader_positions(combined))
         items += _ReadAhead(fetcher.iterator).peek(count - len(items))
-        fetcher.combined_loader._load_state_dicts(positions)
-        iter(fetcher.combined_loader)
+        private.set_loader_positions(combined, positions)
+        iter(combined)
     elif len(items) < count:
         if not isinstance(fetcher.iterator, _ReadAhead):
             fetcher.iterator = _ReadAhead(fetcher.iterator)
         items += fetcher.iterator.peek(count - len(items))
     return [batch for batch, _, _ in items]
-
-
-def to_device(trainer: Trainer, batch: Any) -> Any:
-    """What Lightning does to a batch between the loader and the step."""
-    batch = trainer.precision_plugin.convert_input(batch)
-    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
-    return trainer.strategy.batch_to_device(batch, dataloader_idx=0)

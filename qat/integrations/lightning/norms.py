@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from qat import methods
 from qat.config import QuantConfig
-from qat.integrations.lightning import calibration, companions, loaders
+from qat.integrations.lightning import calibration, loaders, private
 from qat.intercept import scopes
 from qat.planning.planner import is_skipped
 from qat.quantizers import distributed
@@ -55,7 +55,7 @@ class Norms:
     def before_batch(self, trainer: Trainer, batch: Any, freeze: bool | None) -> None:
         """`freeze` is what the schedule says, or None in the middle of an accumulated step."""
         norms = self._modules(trainer.lightning_module)
-        if companions.averaging_needs_batchnorm(trainer):
+        if private.averaging_needs_batchnorm(trainer):
             freeze, self._replaced = False, {}
         with torch.no_grad():
             for path, saved in self._replaced.items():
@@ -104,7 +104,7 @@ class Norms:
             return
         self._stale = False
         norms = {path: self._modules(model)[path] for path in self._training}
-        with calibration.rehearsing(trainer, switches.reestimate_batches, current=current) as (batches, forward):
+        with calibration.dry_running(trainer, switches.reestimate_batches, current=current) as (batches, forward):
             whole = all(map(loaders.replayable, loaders.train_loaders(trainer)))
             if len(batches) < (1 if whole else min(_FEWEST_BATCHES, switches.reestimate_batches)):
                 log.info("Too little of the training stream is left to re-estimate BatchNorm; its averages stay.")

@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from qat.integrations.lightning import private
 from qat.integrations.lightning.loaders import (
     isolated_randomness,
     random_state,
@@ -43,17 +44,7 @@ class Bookmark:
         """One entry per rank. Every rank must call this."""
         if self._epoch is None:
             return self._loaded
-        loop = trainer.fit_loop.epoch_loop
-        batches: Any = loop.batch_progress  # its trackers count more than their declared type says
-        inside_batch = batches.total.completed < batches.total.processed
-        fetcher = trainer.fit_loop._data_fetcher
-        own = {
-            "epoch": self._epoch,
-            "random": random_state(trainer),
-            "inside_batch": inside_batch,
-            "validation_due": inside_batch and fetcher is not None and loop._should_check_val_fx(fetcher),
-            "exhausted": batches.is_last_batch or batches.current.processed >= trainer.num_training_batches,
-        }
+        own = {"epoch": self._epoch, "random": random_state(trainer), **private.place(trainer)._asdict()}
         return [own] if trainer.world_size == 1 else from_all_ranks(own)
 
     def load(self, saved: list[dict[str, Any]]) -> None:
@@ -73,51 +64,24 @@ class Bookmark:
         if any(hasattr(loader, "state_dict") for loader in loaders):
             return  # Lightning has restored their position.
         if saved["exhausted"]:
-            _start_next_epoch(trainer, saved)
+            private.start_next_epoch(trainer, saved["epoch"]["index"], saved["inside_batch"])
         elif all(map(replayable, loaders)):
-            _reopen_epoch(trainer, saved)
+            private.reopen_epoch(trainer, saved["epoch"]["index"])
+            private.fetcher(trainer).iterator = _SkipAhead(trainer, saved["epoch"], random_state(trainer))
 
 
 def _draw_as_validation_does(trainer: Trainer) -> None:
     """Lightning skips a validation that was due when the checkpoint was written. Its loaders would have drawn seeds."""
-    loop = trainer.fit_loop.epoch_loop.val_loop
-    for loader in loop._combined_loader.flattened if loop._combined_loader is not None else ():
+    combined = private.combined_val_loader(trainer)
+    for loader in combined.flattened if combined is not None else ():
         if replayable(loader):
             iter(loader)
-
-
-def _count_epochs(trainer: Trainer, started: int, finished: int) -> None:
-    progress: Any = trainer.fit_loop.epoch_progress
-    for tracker in (progress.total, progress.current):
-        tracker.ready = tracker.started = started
-        tracker.processed = tracker.completed = finished
-
-
-def _start_next_epoch(trainer: Trainer, saved: dict[str, Any]) -> None:
-    fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-    if saved["inside_batch"]:
-        epoch_loop.batch_progress.increment_completed()
-        epoch_loop._batches_that_stepped += 1
-    elif fit_loop.restarted_mid_epoch:
-        return  # Saved after the epoch's last validation: Lightning ends the epoch itself.
-    _count_epochs(trainer, started=saved["epoch"]["index"] + 1, finished=saved["epoch"]["index"] + 1)
-    for loop in (fit_loop, epoch_loop, epoch_loop.val_loop):
-        loop.on_iteration_done()  # No longer "restarting", so the epoch begins like any other.
-
-
-def _reopen_epoch(trainer: Trainer, saved: dict[str, Any]) -> None:
-    _count_epochs(trainer, started=saved["epoch"]["index"] + 1, finished=saved["epoch"]["index"])
-    trainer.fit_loop.restarting = True
-    trainer.fit_loop.update_restart_stage()
-    fetcher: Any = trainer.fit_loop._data_fetcher
-    fetcher.iterator = _SkipAhead(trainer, saved["epoch"], random_state(trainer))
 
 
 def _rewind(trainer: Trainer, epoch: dict[str, Any]) -> None:
     """Start the loaders as they started in `epoch`."""
     set_random_state(trainer, epoch["random"])
-    loaders: Any = trainer.fit_loop._combined_loader
-    iter(loaders)
+    iter(private.combined_train_loader(trainer))
     if epoch["index"] == 0:
         # Lightning makes the first epoch's iterator before the epoch starts, and all later ones after.
         set_random_state(trainer, epoch["random"])
@@ -130,11 +94,10 @@ class _SkipAhead:
         self.trainer, self.epoch, self.random = trainer, epoch, random
 
     def __next__(self) -> Any:
-        loop: Any = self.trainer.fit_loop
-        seen = loop.epoch_loop.batch_progress.current.ready
+        seen = private.batches_begun(self.trainer)
         log.info("Reading past the %d batches of this epoch that were trained on before the stop.", seen)
         _rewind(self.trainer, self.epoch)
-        loaders = loop._data_fetcher.iterator = loop._combined_loader
+        loaders = private.fetcher(self.trainer).iterator = private.combined_train_loader(self.trainer)
         for _ in range(seen):
             next(loaders)
         if seen:

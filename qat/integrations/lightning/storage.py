@@ -17,14 +17,13 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
-from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 
 from qat.checkpoint import models, state, stored_config
 from qat.checkpoint.files import read
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
 from qat.files import atomic_path
-from qat.integrations.lightning import companions
+from qat.integrations.lightning import compatibility, private
 from qat.simulation.core import simulation_of
 
 
@@ -83,7 +82,7 @@ class Storage:
         models.load_whole(
             self.trainer.lightning_module, stored, lambda weights: load({**checkpoint, "state_dict": weights}, strict)
         )
-        companions.show_only_float(self.trainer, checkpoint)
+        compatibility.show_only_float(self.trainer, checkpoint)
 
     def _load_sharded(self, path: Path, load: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         model = self.trainer.lightning_module
@@ -123,21 +122,15 @@ def bring_quantizers_back_from_spawn(callback_type: type) -> None:
     No hook runs in that process, so the quantizers would be dropped in silence. Hence this patch of the launcher's
     class, which does nothing for a trainer without the callback.
     """
-    recover = _MultiProcessingLauncher._recover_results_in_main_process
 
-    @functools.wraps(recover)
-    def with_quantizers(launcher: Any, output: Any, trainer: Trainer) -> None:
-        stored = None
-        if output.weights_path is not None and any(
-            isinstance(c, callback_type) for c in companions.callbacks_of(trainer)
-        ):
-            stored = trainer.strategy.checkpoint_io.load_checkpoint(output.weights_path)
-            models.replace_simulations(trainer.lightning_module, [])
-        recover(launcher, output, trainer)
-        if stored is not None:
-            model = trainer.lightning_module
-            if not any(True for _ in model.parameters()):
-                return  # It is built in configure_model, so Lightning has not brought the weights back either.
+    def with_quantizers(recover: Callable[[], None], trainer: Trainer, weights_path: str | None) -> None:
+        if weights_path is None or not any(isinstance(each, callback_type) for each in private.callbacks(trainer)):
+            return recover()
+        model, stored = trainer.lightning_module, trainer.strategy.checkpoint_io.load_checkpoint(weights_path)
+        models.replace_simulations(model, [])
+        recover()
+        # Of a model that is built in configure_model, Lightning has not brought the weights back either.
+        if any(True for _ in model.parameters()):
             models.replace_simulations(model, models.build_simulations(model, stored))
 
-    _MultiProcessingLauncher._recover_results_in_main_process = with_quantizers  # type: ignore[method-assign, assignment]
+    private.around_return_from_spawn(with_quantizers)

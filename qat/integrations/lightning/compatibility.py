@@ -20,6 +20,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from qat.checkpoint import models
 from qat.errors import QatError
+from qat.integrations.lightning import private
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +48,9 @@ def check_strategy(trainer: Trainer, capture: bool) -> None:
     )
 
 
-def callbacks_of(trainer: Trainer) -> list[Callback]:
-    return trainer.callbacks  # type: ignore[attr-defined]  # a connector sets it, so the class does not declare it
-
-
 def is_tuning(trainer: Trainer) -> bool:
     """Whether a finder will run trial steps in `on_fit_start`. It takes all other callbacks away for those."""
-    return any(isinstance(callback, LearningRateFinder | BatchSizeFinder) for callback in callbacks_of(trainer))
+    return any(isinstance(callback, LearningRateFinder | BatchSizeFinder) for callback in private.callbacks(trainer))
 
 
 def go_before_finders(trainer: Any, callback: Callback) -> None:
@@ -67,7 +64,7 @@ def _worst(mode: str) -> torch.Tensor:
 
 def forget_float_scores(trainer: Trainer) -> None:
     """Float scores are often out of a quantized model's reach, so nothing may go on comparing with them."""
-    for callback in callbacks_of(trainer):
+    for callback in private.callbacks(trainer):
         if isinstance(callback, ModelCheckpoint) and callback.monitor is not None:
             if callback.best_model_path:
                 log.info("The float checkpoint %s is kept, but no longer counts as best.", callback.best_model_path)
@@ -100,9 +97,10 @@ class EarlyStoppingHold:
 
 def keep_averages_float(trainer: Trainer) -> None:
     """Averaging callbacks copy the model, but never run the copy. Quantizers in it would only go stale."""
-    for callback in callbacks_of(trainer):
-        if isinstance(callback, WeightAveraging | StochasticWeightAveraging) and callback._average_model is not None:
-            models.replace_simulations(callback._average_model, [])
+    for callback in private.callbacks(trainer):
+        is_averaging = isinstance(callback, WeightAveraging | StochasticWeightAveraging)
+        if is_averaging and (average := private.averaged_model(callback)) is not None:
+            models.replace_simulations(average, [])
 
 
 def show_only_float(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
@@ -111,12 +109,3 @@ def show_only_float(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     for key in ("state_dict", "current_model_state"):
         if key in checkpoint:
             checkpoint[key] = models.float_part(checkpoint[key])
-
-
-def averaging_needs_batchnorm(trainer: Trainer) -> bool:
-    """Whether this is the extra epoch in which stochastic weight averaging measures BatchNorm's statistics anew."""
-    return trainer.fit_loop._skip_backward
-
-
-def logs_this_step(trainer: Trainer) -> bool:
-    return trainer._logger_connector.should_update_logs

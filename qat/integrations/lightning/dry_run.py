@@ -22,7 +22,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.module import register_module_forward_hook
 
 from qat.errors import QatError
-from qat.integrations.lightning.loaders import to_device
+from qat.integrations.lightning import private
 from qat.intercept.scopes import is_loss
 from qat.torch_private import BatchNorm
 
@@ -33,7 +33,7 @@ _MODULE_TABLES = frozenset(vars(nn.Module())) - {"_buffers"}
 _MOST_FETCHES = 64  # for a step that takes `dataloader_iter` and fetches by itself
 
 
-class Rehearsal:
+class DryRun:
     """The `forward=` of `prepare` and `calibrate`: takes a batch as the loader yields it, and runs one step on it."""
 
     def __init__(self, trainer: Trainer, step: str = "training_step") -> None:
@@ -59,7 +59,7 @@ class Rehearsal:
             register_module_forward_hook(lambda part, *_: finished.add(part)),
         ):
             # Steps and transfer hooks often change their batch: `labels = batch.pop("labels")`.
-            batch = _copy(batch) if batch is self.on_device else to_device(self.trainer, _copy(batch))
+            batch = _copy(batch) if batch is self.on_device else private.to_device(self.trainer, _copy(batch))
             step = getattr(module, self.step)
             with self.trainer.precision_plugin.train_step_context():
                 try:
@@ -197,10 +197,10 @@ def _muted(trainer: Trainer) -> Iterator[None]:
             if isinstance(module, LightningModule):
                 for name in ("log", "log_dict", "print", "manual_backward", "clip_gradients"):
                     stack.enter_context(replaced(module, name, _nothing))
-        for optimizer in (*trainer.optimizers, *trainer.strategy._lightning_optimizers):
+        for optimizer in (*trainer.optimizers, *private.wrapped_optimizers(trainer)):
             stack.enter_context(replaced(optimizer, "step", _closure_only))
         for config in trainer.lr_scheduler_configs:
             stack.enter_context(replaced(config.scheduler, "step", _nothing))
-        stack.enter_context(replaced(trainer, "_loggers", [DummyLogger() for _ in trainer.loggers]))
+        stack.enter_context(replaced(trainer, private.LOGGERS, [DummyLogger() for _ in trainer.loggers]))
         stack.enter_context(replaced(trainer, "should_stop", trainer.should_stop))
         yield
