@@ -13,6 +13,8 @@ from qat.intercept.dataflow import PARAMETER, Dataflow, Layout, Node, Operand, r
 from qat.planning.analysis import MASK_REASON, Analysis
 from qat.planning.placement import NO_KERNEL, Placed, Placement
 from qat.planning.plan import Plan, QuantizerPlan, SitePlan, WeightPlan
+from qat.planning.selection import Place, select, unmatched
+from qat.config.rules import Rule
 
 SKIPPED = "skipped by the config"
 UNQUANTIZED = "the config or its target gives this op no quantizer"
@@ -22,7 +24,14 @@ NEVER_RAN = "no recorded op reads it in eval mode"
 
 
 def make_plan(flow: Dataflow, config: QuantConfig, parameters: Iterable[str] = ()) -> Plan:
-    return _Planner(flow, config).plan(parameters)
+    is_named = any(rule.tensor for rule in config.rules)
+    selected = select(_Planner(flow, config, {}).plan(()), config.rules) if is_named else {}
+    return _Planner(flow, config, selected).plan(parameters)
+
+
+def unmatched_tensors(flow: Dataflow, config: QuantConfig) -> list[str]:
+    is_named = any(rule.tensor for rule in config.rules)
+    return unmatched(_Planner(flow, config, {}).plan(()), config.rules) if is_named else []
 
 
 def is_skipped(specs: OpSpecs) -> bool:
@@ -63,8 +72,9 @@ class _Draft:
 
 
 class _Planner:
-    def __init__(self, flow: Dataflow, config: QuantConfig) -> None:
+    def __init__(self, flow: Dataflow, config: QuantConfig, selected: dict[Place, list[Rule]]) -> None:
         self.flow = flow
+        self.selected = selected
         self.nodes = flow.nodes
         self.config = config
         self.analysis = Analysis(flow)
@@ -83,6 +93,8 @@ class _Planner:
             self.floats.pop(key, None)
         if config.follows_runtime:
             self._follow_runtime()
+        self.settled: dict[str, Spec | None] = {}  # results that a rule names: no reader rounds them again
+        self._settle()
         self.limited = {self._weight_source(key, slot): spec for key, slot, spec in self._limited_weights()}
 
         self.quantizers: dict[Hashable, QuantizerPlan] = {}
@@ -114,6 +126,55 @@ class _Planner:
             specs, input_activation=first, output_activation=specs.output_activation if placed.output else None
         )
 
+    def _spec(self, place: Place) -> Spec | None:
+        """The spec of one of an op's tensors, after the rules that name it."""
+        key, rules = place.node, self.selected.get(place)
+        if rules is None:
+            return getattr(self._specs(key), place.part)
+        if place.part == "output_activation":
+            key = self._head(key)
+        spec = getattr(self.config.resolve(self.nodes[key].path, self._kind(key), rules), place.part)
+        if spec is None and dict(rules[-1].parts).get(place.part):
+            raise ConfigError(
+                f"A rule sets a tensor of {self.names[key]}, which has no grid. Give it bits, and check that "
+                f"`include` covers it and that the target '{self.config.target.name}' quantizes {self._kind(key)}."
+            )
+        return spec
+
+    def _head(self, key: str) -> str:
+        """The first op of a fused group."""
+        key = self.producer_of.get(key, key)
+        return self.layer_of.get(key, key)
+
+    def _settle(self) -> None:
+        for key in self.nodes if self.selected else ():
+            place = Place(key, "output_activation")
+            if place not in self.selected:
+                continue
+            spec = self.settled[key] = self._spec(place)
+            if spec is None and key in self.producer_of:
+                del self.fusions[self.producer_of[key]]
+                self.settled[self.producer_of.pop(key)] = None
+            elif spec is not None:
+                reason, _ = self._float_reason(key) or (SKIPPED, True)
+                if key in self.analysis.masked or reason not in (SKIPPED, UNQUANTIZED) or not self.nodes[key].known:
+                    why = MASK_REASON if key in self.analysis.masked else reason
+                    raise ConfigError(f"A rule names {self.names[key]}, which must stay in float: {why}.")
+                self.floats.pop(key, None)
+
+    def _is_settled(self, key: str, slot: int) -> bool:
+        """Whether a rule has named this operand, or the tensor whose values it has passed on."""
+        if Place(key, "input_activation", slot) in self.selected:
+            return True
+        sources = self.nodes[key].operands[slot].sources if self.selected else ()
+        return bool(sources) and all(
+            source in self.settled or (self.flow.is_kind(source, *op_kinds.KEEPS_GRID) and self._passes_on(source))
+            for source in sources
+        )
+
+    def _passes_on(self, key: str) -> bool:
+        return key not in self.producer_of and key not in self.settled and self._is_settled(key, 0)
+
     def _follow_runtime(self) -> None:
         """Take the quantizers off whatever the target's runtime computes in float."""
         kinds = {key: self._kind(key) for key in self.nodes if key not in self.floats}
@@ -132,9 +193,11 @@ class _Planner:
             specs = self._specs(key)
             if key in self.floats or node.depthwise or node.kind not in ("conv", "linear", "matmul"):
                 continue
-            if specs.weight and specs.input_activation:
-                spec = self.config.target.limited(specs.weight, specs.input_activation)
-                yield from ((key, slot, spec) for slot in self.analysis.weights(node) if spec != specs.weight)
+            for slot in self.analysis.weights(node):
+                weight = self._spec(Place(key, "weight", slot))
+                if weight and specs.input_activation:
+                    spec = self.config.target.limited(weight, specs.input_activation)
+                    yield from [(key, slot, spec)] if spec != weight else ()
 
     def _float_reason(self, key: str) -> tuple[str, bool] | None:
         """Why the op is no site, and whether that is as intended."""
@@ -172,7 +235,7 @@ class _Planner:
         if not (node.kind in ("conv", "conv_transpose") or (node.kind == "linear" and node.rank == 2)):
             return None
         user = self._sole_user(key)
-        if user is None or self.nodes[user].statistics is None or self._specs(key).weight is None:
+        if user is None or self.nodes[user].statistics is None or self._spec(Place(key, "weight", 1)) is None:
             return None
         biases = [operand for operand in node.operands if operand.role == "bias"]
         is_plain = self.analysis.weights(node) == [1] and all(bias.tensor is not None for bias in biases)
@@ -192,9 +255,9 @@ class _Planner:
         """The last op of a fused group quantizes as its first would, unless a rule singles it out."""
         if key in self.folds or key in self.fusions or key in self.analysis.masked:
             return None
-        spec = self._specs(key).output_activation
-        head = self.producer_of.get(key, key)
-        head = self.layer_of.get(head, head)
+        if key in self.settled:
+            return self.settled[key]
+        spec, head = self._specs(key).output_activation, self._head(key)
         if head != key and spec in (None, self.config.output_activation):
             return self._specs(head).output_activation
         return spec
@@ -214,7 +277,7 @@ class _Planner:
 
     def _plan_inputs(self, key: str, weights: list[int]) -> tuple[dict[int, Hashable], list[Hashable | None]]:
         """New quantizers by slot, and the grid of each data operand after them."""
-        node, analysis, spec = self.nodes[key], self.analysis, self._specs(key).input_activation
+        node, analysis = self.nodes[key], self.analysis
         added: dict[int, Hashable] = {}
         grids: list[Hashable | None] = []
         if key in self.layer_of or key in self.producer_of or key in analysis.units.ends:
@@ -228,7 +291,8 @@ class _Planner:
                 continue  # masks and position tables
             if slot == node.pole and not analysis.before_poles.isdisjoint(operand.sources):
                 continue
-            grid = self._grid_of(operand)
+            grid, place = self._grid_of(operand), Place(key, "input_activation", slot)
+            spec = self._spec(place) if place in self.selected or not self._is_settled(key, slot) else None
             if spec is not None and (grid is None or spec.dynamic or not _same_grid(self.quantizers[grid].spec, spec)):
                 # Readers of one tensor share a quantizer. Its slices may differ widely, so each view has its own.
                 value = operand.sources if is_activation and operand.direct else (key, slot)
@@ -275,11 +339,14 @@ class _Planner:
         node, specs = self.nodes[key], self._specs(key)
         slots = self.analysis.weights(node)
         inputs, grids = self._plan_inputs(key, slots)
-        weights = {} if specs.weight is None else {slot: self._plan_weight(key, slot, specs.weight) for slot in slots}
+        wanted = {slot: self._spec(Place(key, "weight", slot)) for slot in slots}
+        weights = {slot: self._plan_weight(key, slot, spec) for slot, spec in wanted.items() if spec is not None}
         site = _Draft(inputs, weights)
 
         spec = self._output_spec(key)
         grid = grids[0] if grids else None
+        if node.kind in op_kinds.KEEPS_GRID and self._passes_on(key):
+            spec = None
         if node.kind in op_kinds.KEEPS_GRID and grid is not None and self._may_keep(grid, spec):
             site.keeps = self.grids[key] = grid
         elif spec is not None:
@@ -312,7 +379,7 @@ class _Planner:
 
         follower, layer = self.folds.get(key) or self.fusions.get(key), self.layer_of.get(key)
         is_idle = draft == _Draft() and follower is None and layer is None
-        idle_reason = MASK_REASON if key in self.analysis.masked else UNQUANTIZED
+        idle_reason = MASK_REASON if key in self.analysis.masked else SKIPPED if key in self.settled else UNQUANTIZED
         reason, intended = self.floats.get(key, (idle_reason if is_idle else None, True))
         return SitePlan(
             self.names[key],

@@ -17,7 +17,7 @@ from qat.intercept import frozen_norms, scopes
 from qat.intercept.dataflow import Dataflow, Node
 from qat.intercept.recording import Recorder, untouched
 from qat.planning.plan import Plan
-from qat.planning.planner import is_skipped, make_plan
+from qat.planning.planner import is_skipped, make_plan, unmatched_tensors
 from qat.quantizers import distributed
 from qat.quantizers.ranges import Quantizer
 from qat.simulation.attachment import attach, detach, stand_in
@@ -111,6 +111,12 @@ def inject(model: nn.Module, config: QuantConfig, run: Run, make_methods: Method
         stand_in(simulation, frozen_norms.find(scopes.named_scopes(model)))
         for nodes in distributed.from_all_ranks(_record(simulation, run)):
             flow.add(nodes)
+        if unmatched := unmatched_tensors(flow, config):
+            message = (
+                f"No tensor that its rule could change is named {', '.join(map(repr, unmatched))}. "
+                "qat.report(model) and qat.quantizers(model) show the names."
+            )
+            warnings.warn(message, QatWarning, stacklevel=2)
         simulation.adopt(flow, _plan(simulation, flow))
         attach(simulation)
         simulation.quantizers.read_gains()
