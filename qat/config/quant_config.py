@@ -63,15 +63,14 @@ class QuantConfig:
         if self.enabled:
             self._check()
 
-    def resolve(self, module_path: str, op_kind: str) -> OpSpecs:
-        """The specs of one op, after `include`, the rules and the target."""
+    def resolve(self, module_path: str, op_kind: str, named: Iterable[Rule] = ()) -> OpSpecs:
+        """The specs of one op, after `include`, the rules for ops, those `named` for a tensor, and the target."""
         included = not self.include or covers(self.include, module_path)
         if not (self.enabled and included and self.target.quantizes(op_kind)):
             return _FLOAT
         draft = self._draft()
-        for rule in self.rules:
-            if rule.selects(module_path, op_kind):
-                draft.apply(rule)
+        for rule in [*(rule for rule in self.rules if rule.selects(module_path, op_kind)), *named]:
+            draft.apply(rule)
         wanted = set(draft.quantized)
         for rule in self.target.rules:
             if rule.selects(module_path, op_kind):

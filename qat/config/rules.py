@@ -1,4 +1,4 @@
-"""Rules: changes to the parts of the ops that a module pattern or an op kind selects."""
+"""Rules: changes to the parts of the ops that a module pattern or an op kind selects, or to named tensors."""
 
 from __future__ import annotations
 
@@ -36,12 +36,15 @@ class Rule:
     per_channel: bool | None = None
     bias: Bias | None = None
     optional: bool = False  # its patterns need not name a module
+    tensor: tuple[str, ...] = ()  # in place of `match` and `op`; the planner finds these
 
     def selects(self, module_path: str, op_kind: str) -> bool:
+        if self.tensor:
+            return False
         return (not self.op or op_kind in self.op) and (not self.match or covers(self.match, module_path))
 
     def to_dict(self) -> dict[str, Any]:
-        selection = {"match": list(self.match), "op": list(self.op)}
+        selection = {"match": list(self.match), "op": list(self.op), "tensor": list(self.tensor)}
         options = {"per_channel": self.per_channel, "bias": self.bias, "optional": self.optional or None}
         return {
             **{key: value for key, value in selection.items() if value},
@@ -80,11 +83,16 @@ def read_rules(value: object, key: str) -> tuple[Rule, ...]:
 def _read_rule(value: object, key: str) -> Rule:
     if isinstance(value, Rule):
         return value
-    settings = values.section(value, ("match", "op", "skip", "optional", *PART_KEYS), key)
+    settings = values.section(value, ("match", "op", "tensor", "skip", "optional", *PART_KEYS), key)
     match = values.convert(settings.get("match"), tuple[str, ...], f"{key}.match")
     op = read_kinds(settings.get("op"), f"{key}.op")
-    if not match and not op:
-        raise ConfigError(f"{key} selects nothing. Give it 'match' (module patterns), 'op' (op kinds) or both.")
+    tensor = values.convert(settings.get("tensor"), tuple[str, ...], f"{key}.tensor")
+    if not (match or op or tensor):
+        raise ConfigError(
+            f"{key} selects nothing. Give it 'match' (module patterns), 'op' (op kinds) or both, or else 'tensor'."
+        )
+    if tensor and (match or op or "bias" in settings):
+        raise ConfigError(f"{key} selects either tensors or ops, so 'tensor' goes without 'match', 'op' and 'bias'.")
     rule = read_parts(settings, key)
     if values.convert(settings.get("skip", False), bool, f"{key}.skip"):
         if rule != Rule():
@@ -93,7 +101,7 @@ def _read_rule(value: object, key: str) -> Rule:
     elif rule == Rule() and "skip" not in settings:
         raise ConfigError(f"{key} changes nothing. Give it 'skip: true' or one of: {', '.join(PART_KEYS)}.")
     optional = values.convert(settings.get("optional", False), bool, f"{key}.optional")
-    return replace(rule, match=match, op=op, optional=optional)
+    return replace(rule, match=match, op=op, tensor=tensor, optional=optional)
 
 
 class Draft:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from qat.config import OpSpecs, QuantConfig, Spec, op_kinds
+from qat.config.rules import Rule
 from qat.errors import ConfigError
 from qat.intercept.dataflow import PARAMETER, Dataflow, Layout, Node, Operand, reachable, split_label
 from qat.planning.analysis import MASK_REASON, Analysis
 from qat.planning.placement import NO_KERNEL, Placed, Placement
 from qat.planning.plan import Plan, QuantizerPlan, SitePlan, WeightPlan
 from qat.planning.selection import Place, select, unmatched
-from qat.config.rules import Rule
 
 SKIPPED = "skipped by the config"
 UNQUANTIZED = "the config or its target gives this op no quantizer"

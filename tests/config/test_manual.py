@@ -16,8 +16,9 @@ def test_every_key_has_a_row():
 
 
 def test_the_examples_work(tmp_path):
-    for name, text in zip(("mine", "chip"), re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL), strict=True):
+    for name, text in zip(("mine", "tensors", "chip"), re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL), strict=True):
         (tmp_path / f"{name}.yaml").write_text(text)
     assert get_config(tmp_path / "mine.yaml").resolve("network.fc", "linear").weight.bits == 8
     assert get_config("a8w8", target=tmp_path / "chip.yaml").resolve("", "sigmoid").output_activation.qmax == 255
+    assert get_config(tmp_path / "tensors.yaml").rules[1].tensor == ("fc:linear.input",)
     exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], {})

@@ -122,4 +122,4 @@ def test_mistakes_are_refused():
     with pytest.raises(qat.ConfigError, match="xnnpack"):
         quantized([{"tensor": ":relu", "activation": {"bits": 16}}], target="xnnpack")
     with pytest.raises(qat.ConfigError, match="has no grid"):
-        quantized([{"tensor": "left:conv", "activation": {"observer": "minmax"}}], precision="w8")
+        quantized([{"tensor": "left:conv", "activation": {"observer": "minmax"}}], precision="w4g32")
