@@ -55,7 +55,7 @@ def export(
     return True
 
 
-def _destination(job: Job) -> tuple[Path, formats.Format]:
+def _destination(job: Job) -> tuple[Path, formats.FileFormat]:
     """The path and the format. `export=` gives either one."""
     wanted = "onnx" if job.settings["export"] == _AUTO else job.settings["export"]
     path = Path(wanted).expanduser()
@@ -93,7 +93,7 @@ def _export(
     # Some formats fix their input shapes, which a short last batch does not have.
     inputs = [call.inputs(module) for call, own in zip(calls, shapes, strict=True) if own == shapes[0]]
     options = job.settings["export_options"]
-    verified = options["verify"] and hasattr(chosen.open(), "load")
+    verified = options["verify"] and bool(chosen.runtime)
     with mistakes_in(f"Writing {path.name}"):
         exported = write(network, path, inputs[0], format=chosen.name, **{**options, "verify": verified and inputs})
 

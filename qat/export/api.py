@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -22,9 +21,10 @@ from qat import torch_private
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
 from qat.export import formats, speed, verification
-from qat.export.job import Job, Runner, Written
-from qat.export.signature import FlatModel
-from qat.export.tracing import DynamicAxes, quiet
+from qat.export.file_format import GraphFormat, Request, WeightsFormat, Written
+from qat.export.runner import Runner
+from qat.export.signature import DynamicAxes, FlatModel
+from qat.export.tracing import quiet
 from qat.export.verification import Verification
 from qat.intercept import scopes
 from qat.intercept.recording import untouched
@@ -75,82 +75,77 @@ def export(
     chosen = formats.by_suffix(path) if format is None else formats.by_name(format)
     model = unwrapped(model)
     simulation = _simulation_over(model)
-    check_format(simulation.config, chosen.name)
-    writer = chosen.open()
-    if verify is not False and not hasattr(writer, "load"):
+    chosen.check(simulation.config)
+    chosen.check_options(simulation.config, dynamic_axes, accelerator)
+    if verify is not False and not (isinstance(chosen, GraphFormat) and chosen.runtime):
         raise QatError(
             f"No runtime runs the {chosen.name} format here, so it cannot be verified. Verify an .onnx file."
         )
     if isinstance(verify, Tensor | Mapping):
         raise QatError("verify takes True or an iterable of batches, not one batch. Pass [batch].")
-    if accelerator is not None and (chosen.name, simulation.config.target.delegate) != ("pte", "arm"):
-        raise QatError("accelerator applies only to a .pte file of the target 'arm'.")
     if simulation.config.enabled and not simulation.enabled:
         raise QatError("The model is still in its float warm-up. Export it after quantized training has started.")
-    if not chosen.traced:
+    if isinstance(chosen, WeightsFormat):
         with _writing(path):
-            writer.write(model, path)
-        return Exported(path, chosen.name, sum(file.stat().st_size for file in path.rglob("*") if file.is_file()))
+            chosen.write(simulation, model, path)
+        return Exported(path, chosen.name, sum(f.stat().st_size for f in (path, *path.rglob("*")) if f.is_file()))
+    assert isinstance(chosen, GraphFormat)
     if example_inputs is None:
         raise QatError(f"The {chosen.name} format needs example_inputs, as in qat.export(model, path, (x,)).")
     if path.is_dir():
         raise QatError(f"{path} is a folder. Give the path of a file.")
-    if dynamic_axes and chosen.name == "pte":
-        raise QatError("A .pte file has the shapes of its example inputs, so it takes no dynamic_axes.")
 
     with torch.inference_mode(False), torch.random.fork_rng([]), quiet():
         model = _as_deployed(model, simulation)
         simulation, flat = _simulation_over(model), FlatModel(model, example_inputs)
         batches = [flat.example] if verify is True else map(flat.flatten, verify or ())
         axes = _dynamic_axes(flat, dynamic_axes, chosen.dynamic_batch)
-        job = Job(simulation, flat, path, axes, accelerator)
+        request = Request(simulation, flat, path, axes, accelerator)
         with _writing(path):
-            written = writer.write(job)
+            written = chosen.write(request)
         if written.undelegated:
             message = f"These ops of {path.name} were not delegated, and run on the CPU: "
             warnings.warn(f"{message}{', '.join(written.undelegated)}.", QatWarning, stacklevel=2)
         result = None
         if verify is not False:
-            runner = written.runner() if written.runner else writer.load(path)
-            layers = partial(writer.layer_values, path) if hasattr(writer, "layer_values") else None
-            result = verification.verify(simulation, flat, runner, batches, layers)
-            if chosen.timed and simulation.config.enabled and written.runner is None:
-                result = _timed(result, writer, job, written, runner)
+            runner = chosen.runner(request)
+            result = verification.verify(simulation, flat, runner, batches, partial(chosen.layer_values, path))
+            if simulation.config.enabled and chosen.is_timed(simulation.config):
+                result = _timed(result, chosen, request, written, runner)
     size = sum(file.stat().st_size for file in (path, *written.companions))
     return Exported(path, chosen.name, size, written.companions, written.undelegated, result)
 
 
-def _timed(result: Verification, writer: ModuleType, job: Job, written: Written, runner: Runner) -> Verification:
-    float_layers = writer.float_layers(job.path) if hasattr(writer, "float_layers") else written.float_layers
+def _timed(
+    result: Verification, chosen: GraphFormat, request: Request, written: Written, runner: Runner
+) -> Verification:
+    float_layers = chosen.float_layers(request.path, written)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=QatWarning):
-        in_float = replace(job, path=Path(folder) / job.path.name, in_float=True)
-        writer.write(in_float)
-        calls = [partial(each, *job.flat.example) for each in (runner, writer.load(in_float.path))]
+        in_float = replace(request, path=Path(folder) / request.path.name, in_float=True)
+        chosen.write(in_float)
+        calls = [partial(each, *request.flat.example) for each in (runner, chosen.load(in_float.path))]
         seconds, float_seconds = speed.median_seconds(calls)
     if speed.is_slower(seconds, float_seconds):
-        ratio, reason = seconds / float_seconds, speed.why_slower(job.simulation, float_layers)
-        message = f"{job.path.name} takes {ratio:.2f} times as long as the float model in {runner.name}. {reason}"
+        ratio, reason = seconds / float_seconds, speed.why_slower(request.simulation, float_layers)
+        message = f"{request.path.name} takes {ratio:.2f} times as long as the float model in {runner.name}. {reason}"
         warnings.warn(message, QatWarning, stacklevel=3)
     return replace(result, relative_time=seconds / float_seconds, float_layers=float_layers)
 
 
 def check_format(config: QuantConfig, format: str) -> None:
     """Raise if a model of this config could not be written in this format. Call it before a long run."""
-    writer = formats.by_name(format).open()
-    if hasattr(writer, "check"):
-        writer.check(config)
+    formats.by_name(format).check(config)
 
 
 def load_runner(path: str | os.PathLike[str], format: str | None = None) -> Runner:
     """Open a file in its real runtime. The result takes the input tensors by position, and returns a list."""
     chosen = formats.by_suffix(path) if format is None else formats.by_name(format)
-    reader = chosen.open()
-    if not hasattr(reader, "load"):
+    if not chosen.runtime:
         raise QatError(f"No runtime runs the {chosen.name} format here.")
     if not Path(path).is_file():
         raise QatError(f"There is no file {path}.")
     with quiet():
-        return reader.load(Path(path))
+        return chosen.load(Path(path))
 
 
 @contextmanager
@@ -162,7 +157,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _simulation_over(model: nn.Module) -> Simulation:
-    """The runtime of a prepared model, also for a part of it or a wrapper around it."""
+    """The simulation of a prepared model, also for a part of it or a wrapper around it."""
     found = (scopes.scope_of(module) for module in model.modules())
     owners = {scope.owner for scope in found if scope is not None and isinstance(scope.owner, Simulation)}
     if len(owners) > 1:

@@ -1,47 +1,39 @@
-"""The table of formats. A format's module is imported only when it is used, since it needs optional packages."""
+"""The table of file formats. A format's module is imported only when it is used, since it needs optional packages."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from importlib import import_module, util
+import pkgutil
+from collections.abc import Iterable
+from importlib import util
 from pathlib import Path
-from types import ModuleType
+from typing import NamedTuple
 
-from qat.config import QuantConfig, Spec
-from qat.config.specs import PARTS
 from qat.config.values import normalize, suggest
 from qat.errors import QatError
+from qat.export.file_format import FileFormat
 
 
-@dataclass(frozen=True)
-class Format:
-    """Its module has `write`, and may have `check(config)`, `load(path)`, `layer_values(path, inputs)` and
-    `float_layers(path)`.
-    """
-
+class Entry(NamedTuple):
     name: str
     suffix: str | None
-    module: str
-    extra: str = ""
+    source: str  # module:class
+    extra: str = ""  # that installs the packages
     packages: tuple[str, ...] = ()
-    traced: bool = True  # if not, `write(model, path)` needs no example inputs
-    dynamic_batch: bool = False  # by default
-    timed: bool = False  # its runtime is one that people ship, so its speed means something
 
-    def open(self) -> ModuleType:
+    def open(self) -> FileFormat:
         require(self.packages, self.extra, f"The {self.name} format")
-        return import_module(f"qat.export.{self.module}")
+        return pkgutil.resolve_name(self.source)(self.name, self.suffix)
 
 
-_ONNX = ("onnx", "onnxscript", "onnxruntime")
+_ONNX = "onnx", ("onnx", "onnxscript", "onnxruntime")
+_LLM = "llm", ("transformers", "compressed_tensors")
 FORMATS = (
-    Format("onnx", ".onnx", "onnx_qdq", "onnx", _ONNX, dynamic_batch=True, timed=True),
-    Format("pt2", ".pt2", "decomposed"),
-    Format("pte", ".pte", "pte", "executorch", ("executorch",), timed=True),
-    Format("encodings", ".encodings", "encodings", "onnx", _ONNX, dynamic_batch=True),
-    Format("compressed-tensors", None, "compressed_tensors", "llm", ("transformers",), traced=False),
+    Entry("onnx", ".onnx", "qat.export.onnx.qdq:Onnx", *_ONNX),
+    Entry("pt2", ".pt2", "qat.export.executorch.pt2:Pt2"),
+    Entry("pte", ".pte", "qat.export.executorch.pte:Pte", "executorch", ("executorch",)),
+    Entry("encodings", ".encodings", "qat.export.onnx.encodings:Encodings", *_ONNX),
+    Entry("compressed-tensors", None, "qat.export.weights.compressed_tensors:CompressedTensors", *_LLM),
 )
 
 
@@ -50,25 +42,17 @@ def require(packages: Iterable[str], extra: str, what: str) -> None:
         raise QatError(f"{what} needs {', '.join(missing)}. Install it with: pip install 'lightning-qat[{extra}]'")
 
 
-def by_name(name: str) -> Format:
+def by_name(name: str) -> FileFormat:
     for known in FORMATS:
         if normalize(known.name) == normalize(name).lstrip("."):
-            return known
+            return known.open()
     raise QatError(f"Unknown export format '{name}'. {suggest(str(name), [known.name for known in FORMATS])}")
 
 
-def by_suffix(path: str | os.PathLike[str]) -> Format:
+def by_suffix(path: str | os.PathLike[str]) -> FileFormat:
     for known in FORMATS:
         if known.suffix == Path(path).suffix.lower():
-            return known
+            return known.open()
     suffixes = ", ".join(known.suffix for known in FORMATS if known.suffix)
     names = ", ".join(known.name for known in FORMATS)
     raise QatError(f"The suffix of '{path}' names no format. End it in one of {suffixes}, or give format= ({names}).")
-
-
-def all_specs(config: QuantConfig) -> Iterator[tuple[str, Spec]]:
-    """Each part's spec at the top level, and under each rule."""
-    for specs in config.variants():
-        for part in PARTS:
-            if (spec := getattr(specs, part)) is not None:
-                yield part, spec

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from qat.errors import QatError
 from qat.simulation.inputs import call_with
+
+DynamicAxes = Mapping[str, Sequence[int]]
 
 
 def _children(value: Any) -> list[tuple[Any, Any]]:

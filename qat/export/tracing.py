@@ -6,7 +6,7 @@ import copy
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -17,19 +17,10 @@ from torch.export import Dim, ExportedProgram
 
 from qat.config import Spec
 from qat.errors import QatError
-from qat.export.capture import (
-    Capture,
-    Captured,
-    Grid,
-    Stored,
-    channels_first,
-    grid_of,
-    is_folded,
-    is_fused_clip,
-    parted_from_norm,
-)
 from qat.export.detection import traceable_nms
-from qat.export.signature import FlatModel
+from qat.export.notes import Notes, Noting, parted_from_norm
+from qat.export.signature import DynamicAxes, FlatModel
+from qat.export.stored import Stored, channels_first
 from qat.intercept import ops
 from qat.intercept.recording import untouched
 from qat.intercept.scopes import Scope
@@ -37,13 +28,13 @@ from qat.observers.mapping import spec_qparams
 from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.core import Simulation
+from qat.simulation.deployed import ActivationGrid, has_folded_norm, is_fused_clip, require_range
 from qat.simulation.evaluation import Evaluation
 from qat.simulation.injection import executing
 from qat.simulation.sites import Site
 
 T = TypeVar("T")
 aten = torch.ops.aten
-DynamicAxes = Mapping[str, Sequence[int]]
 
 
 class Emitter:
@@ -52,7 +43,7 @@ class Emitter:
     def start(self, stored: list[Stored], constants: nn.Module) -> None:
         """Called before tracing, with all that `constant` will be given. `constants` may take buffers."""
 
-    def activation(self, x: Tensor, grid: Grid, label: str | None) -> Tensor:
+    def activation(self, x: Tensor, grid: ActivationGrid, label: str | None) -> Tensor:
         """`label` names a quantizer's call. It is None where `x` is put on a grid only so that an op can fuse."""
         raise NotImplementedError
 
@@ -63,7 +54,7 @@ class Emitter:
     def constant(self, stored: Stored) -> Tensor:
         raise NotImplementedError
 
-    def needs_grid_before_clip(self, grid: Grid) -> bool:
+    def needs_grid_before_clip(self, grid: ActivationGrid) -> bool:
         """Whether a layer would lose its integer kernel to a clip that its grid does not absorb."""
         return False
 
@@ -82,24 +73,23 @@ class Labels:
 
 def _rounded(x: Tensor, scale: Tensor | float, zero_point: Tensor | int, quantizer: Quantizer) -> Tensor:
     """The quantizer's arithmetic in plain float ops, for grids that no format has a node for."""
-    spec = quantizer.spec
-    steps = x / scale - spec.zero_point_shift if spec.zero_point_shift else x / scale
-    steps = (steps.round() + zero_point).clamp(spec.qmin, spec.qmax) - zero_point
-    return (steps + spec.zero_point_shift if spec.zero_point_shift else steps) * scale
+    numbers, shift = quantizer.format, quantizer.format.shift
+    steps = numbers.round(x / scale - shift if shift else x / scale)
+    steps = (steps + zero_point).clamp(numbers.lowest, numbers.highest) - zero_point
+    return (steps + shift if shift else steps) * scale
 
 
 class _Tracing(Evaluation):
-    def __init__(self, simulation: Simulation, captured: Captured, emitter: Emitter, scope: Scope) -> None:
+    def __init__(self, simulation: Simulation, notes: Notes, emitter: Emitter, scope: Scope) -> None:
         super().__init__(simulation, scope)
         self.emitter = emitter
-        self.grids = captured.grids
-        self.captured = captured
+        self.notes = notes
         self.labels = Labels()
 
-    def _next(self, notes: dict[Site, list[T]], site: Site) -> T:
-        if not notes[site]:
+    def _next(self, noted: dict[Site, list[T]], site: Site) -> T:
+        if not noted[site]:
             raise QatError(f"{site.name} runs while the model is traced, but not in eval mode on the same inputs.")
-        return notes[site].pop(0)
+        return noted[site].pop(0)
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         if quantizer.table is None:
@@ -107,8 +97,8 @@ class _Tracing(Evaluation):
             return self.resized_weight(quantizer, x) if own is None else own
         if any(isinstance(size, int) and size == 0 for size in x.shape):
             return x
-        self.require(quantizer)
-        grid = self.grids[quantizer]
+        require_range(self.simulation, quantizer)
+        grid = self.notes.grids[quantizer]
         if grid.shift:
             return _rounded(x, grid.scale, grid.zero_point, quantizer)
         return self.emitter.activation(x, grid, self.labels.next(quantizer))
@@ -121,33 +111,33 @@ class _Tracing(Evaluation):
         return _rounded(weight, *spec_qparams(low, high, quantizer.spec), quantizer)
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
-        result = self.emitter.constant(self._next(self.captured.weights, site))
+        result = self.emitter.constant(self._next(self.notes.weights, site))
         if (order := channels_first(quantizer)) is not None:
             result = result.reshape([quantizer.view[axis] for axis in order])
             result = result.permute([order.index(axis) for axis in range(len(order))])
         return result if tuple(result.shape) == quantizer.shape else result.reshape(quantizer.shape)
 
     def bias(self, site: Site, bias: Tensor) -> Tensor:
-        return self.emitter.constant(self._next(self.captured.biases, site))
+        return self.emitter.constant(self._next(self.notes.biases, site))
 
     def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
         operands = op.operands(args, kwargs)
         if site.folded_into is not None:
             return operands[0]
-        if is_folded(site):
-            bias = self.emitter.constant(self._next(self.captured.biases, site))
+        if has_folded_norm(site):
+            bias = self.emitter.constant(self._next(self.notes.biases, site))
             position = op.roles.index("bias")
             if position < len(args):
                 args = [*args[:position], bias, *args[position + 1 :]]
             else:
                 kwargs = {**kwargs, op.names[position]: bias}
-        elif is_fused_clip(self.simulation, site, operands):
-            grid = self._next(self.captured.clips, site)
+        elif is_fused_clip(self.simulation.plan, site, operands):
+            grid = self._next(self.notes.clips, site)
             if grid is not None and not grid.shift and self.emitter.needs_grid_before_clip(grid):
                 # Rounding is monotone, so doing it on both sides of a clip changes no value.
                 args, kwargs = op.with_operands(args, kwargs, [self.emitter.activation(operands[0], grid, None)])
         result = function(*args, **kwargs)
-        kept = None if site.plan.keeps is None else self.grids.get(self.simulation.quantizers[site.plan.keeps])
+        kept = None if site.plan.keeps is None else self.notes.grids.get(self.simulation.quantizers[site.plan.keeps])
         if kept is None or kept.shift:
             return result
         if isinstance(result, Tensor):
@@ -195,9 +185,9 @@ def trace(
     simulation: Simulation, flat: FlatModel, emitter: Emitter, axes: DynamicAxes, in_float: bool
 ) -> ExportedProgram:
     activations = [q for q in simulation.quantizers if q.plan.weight is None and q.table is not None and q.ready]
-    captured = Captured({quantizer: grid_of(quantizer) for quantizer in activations})
+    notes = Notes({quantizer: ActivationGrid.of(quantizer) for quantizer in activations})
     with untouched(flat, training=False), _scratch_sites(simulation):
-        with executing(simulation, _unquantized if in_float else partial(Capture, simulation, captured)):
+        with executing(simulation, _unquantized if in_float else partial(Noting, simulation, notes)):
             try:
                 flat.output_names = [name for name, _ in flat.named_outputs([x.clone() for x in flat.example])]
             except QatError:
@@ -206,11 +196,11 @@ def trace(
                 hint = " Export the submodule that does the work." if isinstance(error, NotImplementedError) else ""
                 message = f"{type(flat.model).__name__} fails on example_inputs: {first_line(error)}{hint}"
                 raise QatError(message) from error
-        if captured.awaiting_norm:
-            raise parted_from_norm(captured.awaiting_norm.pop())
+        if notes.awaiting_norm:
+            raise parted_from_norm(notes.awaiting_norm.pop())
         flat.constants = nn.Module()
-        emitter.start(captured.distinct(), flat.constants)
-        mode = _unquantized if in_float else partial(_Tracing, simulation, captured, emitter)
+        emitter.start(notes.distinct(), flat.constants)
+        mode = _unquantized if in_float else partial(_Tracing, simulation, notes, emitter)
         with executing(simulation, mode), traceable_nms():
             try:
                 program = torch.export.export(

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from qat.errors import QatError
-from qat.export.capture import grid_of
-from qat.export.job import Runner
+from qat.export.runner import Runner
 from qat.export.signature import FlatModel
 from qat.export.tracing import Labels
 from qat.intercept.recording import untouched
@@ -20,7 +19,6 @@ from qat.intercept.scopes import Scope
 from qat.quantizers.ranges import Quantizer
 from qat.simulation.core import Simulation
 from qat.simulation.evaluation import Evaluation
-from qat.simulation.executor import apply_grid
 from qat.simulation.injection import executing
 
 _BOUNDARY_SHARE = 0.02  # of a layer's values; if more of them differ, rounding alone is no likely cause
@@ -108,7 +106,7 @@ class _Comparing(Evaluation):
         label = self.labels.next(quantizer)
         if label not in self.theirs or self.theirs[label].shape != ours.shape:
             return ours
-        steps = ((self.theirs[label] - ours).abs() / grid_of(quantizer).scale).round()
+        steps = ((self.theirs[label] - ours).abs() / quantizer.parameters().scale).round()
         if steps.any():
             self.found.append(LayerDifference(label, int(steps.max()), float(steps.count_nonzero() / steps.numel())))
         return ours.copy_(self.theirs[label])
@@ -130,10 +128,10 @@ def _step_of(output: Tensor, seen: list[Quantizer]) -> float | None:
         return None
     for quantizer in reversed(seen):
         parts = output.flatten()[:64], output
-        if all(apply_grid(quantizer, x, quantizer.parameters(), None).equal(x) for x in parts):
-            return grid_of(quantizer).scale
+        if all(quantizer.format.quantize_dequantize(x, *quantizer.parameters()).equal(x) for x in parts):
+            return float(quantizer.parameters().scale)
     low, high = output.nan_to_num(0.0, 0.0, 0.0).aminmax()
-    return float(high.clamp(min=0) - low.clamp(max=0)) / (seen[-1].spec.qmax - seen[-1].spec.qmin) or None
+    return float(high.clamp(min=0) - low.clamp(max=0)) / seen[-1].format.span or None
 
 
 def _choices(output: Tensor) -> Tensor | None:
@@ -149,7 +147,7 @@ def verify(
     flat: FlatModel,
     runner: Runner,
     batches: Iterable[list[Tensor]],
-    layer_values: Callable[[list[Tensor]], dict[str, Tensor]] | None = None,
+    layer_values: Callable[[list[Tensor]], dict[str, Tensor] | None],
 ) -> Verification:
     steps: list[int] = []
     largest, equal, predictions = -1.0, 0, 0
@@ -182,7 +180,8 @@ def verify(
             predictions += ours_chosen.numel()
     if not worst:
         raise QatError("verify got no batches. Was the iterator already used up?")
-    layers = None if layer_values is None else tuple(_simulate(simulation, flat, worst, layer_values(worst))[2])
+    values = layer_values(worst)
+    layers = None if values is None else tuple(_simulate(simulation, flat, worst, values)[2])
     share = equal / predictions if predictions else None
     return Verification(runner.name, max(steps, default=None), largest, share, predictions, layers)
 

@@ -5,28 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Literal
 
-from qat.observers.mapping import limits
 from qat.planning.plan import SitePlan
 from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer
 from qat.report.contents import FloatRow, SiteRow
 from qat.simulation.core import Simulation
+from qat.simulation.deployed import DeployedLayer, leaders
 from qat.simulation.sites import UNPLANNED, Site
 
 ROOT = "(model)"  # the layer of the ops in the model's own forward
 _PER = {"tensor": "", "channel": " per channel", "token": " per token"}
-
-
-def leaders(simulation: Simulation) -> list[SitePlan]:
-    """For each site, the first op of the group that it is fused into: a convolution, for its BatchNorm and ReLU."""
-    sites = simulation.plan.sites
-    before = {site.fused_with: index for index, site in enumerate(sites) if site.fused_with is not None}
-    found = []
-    for index in range(len(sites)):
-        while index in before:
-            index = before[index]
-        found.append(sites[index])
-    return found
 
 
 def module_of(simulation: Simulation, site: SitePlan) -> str:
@@ -35,7 +23,7 @@ def module_of(simulation: Simulation, site: SitePlan) -> str:
 
 def site_rows(simulation: Simulation) -> list[SiteRow]:
     rows = []
-    for site, leader in zip(simulation.sites.all, leaders(simulation), strict=True):
+    for site, leader in zip(simulation.sites.all, leaders(simulation.plan), strict=True):
         if site.is_float:
             continue
         for tensor, quantizer, note in _tensors(simulation, site):
@@ -89,19 +77,18 @@ def _why_float(simulation: Simulation, plan: SitePlan) -> str:
 
 
 def _add_grid(row: SiteRow, site: Site, quantizer: Quantizer) -> None:
-    spec = quantizer.spec
     row["quantizer"], row["grid"] = quantizer.name, _describe(quantizer)
-    row["bits"], row["levels"] = spec.bits, spec.qmax - spec.qmin + 1
+    row["bits"], row["levels"] = quantizer.spec.bits, quantizer.format.levels
     if quantizer.table is None:
         return
     if not quantizer.ready:
         row["note"] = ", ".join(filter(None, ["no range yet", row["note"]]))
         return
     if isinstance(quantizer, WeightQuantizer):
-        scale, offset = quantizer.deployed_grid(None if site.bias is None else site.bias.whole())
+        scale, offset = DeployedLayer.of(site, quantizer).grid()
     else:
         scale, offset = quantizer.parameters()
-    low, high = limits(spec, scale, offset)
+    low, high = quantizer.format.limits(scale, offset)
     row["low"], row["high"] = float(low.min()), float(high.max())
     if scale.numel() == 1:
         row["scale"], row["zero_point"] = float(scale), -int(offset)
@@ -110,7 +97,7 @@ def _add_grid(row: SiteRow, site: Site, quantizer: Quantizer) -> None:
 def _describe(quantizer: Quantizer) -> str:
     spec = quantizer.spec
     whole = f"{'int' if spec.qmin else 'uint'}{spec.bits}"
-    is_whole = spec.qmax - spec.qmin + 1 == 2**spec.bits and spec.qmin in (0, -spec.qmax - 1)
+    is_whole = quantizer.format.levels == 2**spec.bits and spec.qmin in (0, -spec.qmax - 1)
     per = _PER.get(spec.granularity, f" per {spec.group_size}")
     if isinstance(quantizer, WeightQuantizer):
         block = quantizer.block

@@ -13,9 +13,10 @@ from qat.intercept import scopes
 from qat.planning.placement import integer_layers
 from qat.planning.plan import SitePlan
 from qat.planning.planner import make_plan
-from qat.report.coverage import leaders, module_of
+from qat.report.coverage import module_of
 from qat.report.text import counted
 from qat.simulation.core import Simulation
+from qat.simulation.deployed import leaders
 
 _INLINE_RULES = 4
 
@@ -64,7 +65,9 @@ def activation_bits(simulation: Simulation, sites: Iterable[SitePlan], bits: int
 def _selections(simulation: Simulation, sites: Iterable[SitePlan]) -> list[dict[str, Any]]:
     """A pattern also covers all below its module, so an op between submodules needs its kind as well."""
     modules = dict(scopes.named_scopes(simulation.model))
-    leader_of = {site.node: leader for site, leader in zip(simulation.plan.sites, leaders(simulation), strict=True)}
+    leader_of = {
+        site.node: leader for site, leader in zip(simulation.plan.sites, leaders(simulation.plan), strict=True)
+    }
     groups: dict[str, dict[str, None]] = {}
     for site in (leader_of[site.node] for site in sites):
         path = module_of(simulation, site)

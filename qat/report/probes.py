@@ -9,10 +9,11 @@ from torch import Tensor
 
 from qat.intercept import ops
 from qat.intercept.scopes import Scope
-from qat.quantizers.ranges import Parameters, Quantizer
+from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer
 from qat.report.statistics import Statistics
 from qat.simulation.core import Simulation
+from qat.simulation.deployed import DeployedLayer
 from qat.simulation.evaluation import Evaluation
 from qat.simulation.executor import Calibration
 from qat.simulation.sites import Site
@@ -41,8 +42,8 @@ class Measuring(Evaluation):
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
         result = super().weight(site, quantizer, weight, bias)
         if quantizer.name not in self.found:
-            _, scale, offset = quantizer.deployed(weight, bias)
-            self._statistics(quantizer).add(quantizer.folded(weight), Parameters(scale, offset), quantizer.block)
+            grid = DeployedLayer(site, bias, quantizer).grid(weight)
+            self._statistics(quantizer).add(quantizer.folded(weight), grid, quantizer.block)
         return result
 
 

@@ -7,16 +7,17 @@ from functools import partial
 
 from qat.report.bench import Bench
 from qat.report.contents import LayerRow
-from qat.report.coverage import ROOT, leaders, module_of
+from qat.report.coverage import ROOT, module_of
 from qat.report.probes import OnlyActivations, OnlySites, OnlyWeights
 from qat.simulation.core import Simulation
+from qat.simulation.deployed import leaders
 from qat.simulation.sites import Site
 
 
 def sites_by_layer(simulation: Simulation) -> dict[str, list[Site]]:
     """A layer is the ops of one module's own forward, with those that are fused into them."""
     layers: dict[str, list[Site]] = {}
-    for site, leader in zip(simulation.sites.all, leaders(simulation), strict=True):
+    for site, leader in zip(simulation.sites.all, leaders(simulation.plan), strict=True):
         if site.inputs or site.weights or site.output or site.folded_into:
             layers.setdefault(module_of(simulation, leader) or ROOT, []).append(site)
     return layers

@@ -11,7 +11,6 @@ from qat.backends.grid import split_blocks
 from qat.quantizers.ranges import Parameters, Quantizer
 from qat.quantizers.weights import WeightQuantizer
 from qat.report.contents import INNER_BINS, MARGIN_BINS, Histogram
-from qat.simulation.executor import apply_grid
 from qat.sqnr import sqnr_db
 
 _BINS = INNER_BINS + 2 * MARGIN_BINS
@@ -29,11 +28,11 @@ class Statistics:
         self.least, self.greatest = math.inf, -math.inf
         self.lost_channels = 0  # of a weight: those that only their rounding makes all zero
         self.bins = torch.zeros(_BINS, dtype=torch.int64)
-        self.used = torch.zeros(quantizer.spec.qmax - quantizer.spec.qmin + 1, dtype=torch.bool)
+        self.used = torch.zeros(quantizer.format.levels, dtype=torch.bool)
 
     def add(self, x: Tensor, parameters: Parameters, block: tuple[int, ...] | None) -> None:
         x = x.float()
-        quantized = apply_grid(self.quantizer, x, parameters, block)
+        quantized = self.quantizer.format.quantize_dequantize(x, *parameters, block)
         if isinstance(self.quantizer, WeightQuantizer):
             before, after = ((values != 0).sum_to_size(self.quantizer.channels) for values in (x, quantized))
             self.lost_channels = int(((before > 0) & (after == 0)).sum())
@@ -46,17 +45,17 @@ class Statistics:
                 self._add(parts[0], parts[1], scale, offset)
 
     def _add(self, x: Tensor, quantized: Tensor, scale: Tensor, offset: Tensor) -> None:
-        spec, levels = self.quantizer.spec, len(self.used)
+        numbers = self.quantizer.format
         finite = x.isfinite()
         if not finite.all():
             self.nonfinite += int((~finite).sum())
             x, quantized, scale, offset = (part.expand_as(finite)[finite] for part in (x, quantized, scale, offset))
         if not x.numel():
             return
-        steps, first = x / scale - spec.zero_point_shift, offset + spec.qmin
-        level = steps.round() - first  # 0 at qmin
-        inside = level.clamp(0, levels - 1)
-        clipped, is_zero, error = inside != level, x == 0, (quantized - x).square()
+        steps = x / scale - numbers.shift
+        element = numbers.round(steps) - offset
+        inside = element.clamp(numbers.lowest, numbers.highest)
+        clipped, is_zero, error = inside != element, x == 0, (quantized - x).square()
 
         self.count += x.numel()
         self.clipped += int(clipped.count_nonzero())
@@ -65,9 +64,10 @@ class Statistics:
         self.noise += float(error.sum())
         self.clipping_noise += float((error * clipped).sum())
         self.least, self.greatest = min(self.least, float(x.min())), max(self.greatest, float(x.max()))
-        self.used |= inside.int().flatten().bincount(minlength=levels).bool().cpu()
+        self.used |= numbers.index(inside).flatten().bincount(minlength=numbers.levels).bool().cpu()
         # Exact zeros, as after a ReLU, lose nothing and would dwarf the rest. They go to a bin that is dropped.
-        place = ((steps - first + 0.5) * (INNER_BINS / levels) + MARGIN_BINS).clamp_(0, _BINS - 1)
+        place = (steps - (offset + numbers.lowest) + 0.5) * (INNER_BINS / (numbers.span + 1)) + MARGIN_BINS
+        place.clamp_(0, _BINS - 1)
         self.bins += place.int().masked_fill_(is_zero, _BINS).flatten().bincount(minlength=_BINS)[:_BINS].cpu()
 
     @property

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat import torch_private
-from qat.errors import QatError
 from qat.intercept import ops
-from qat.quantizers.ranges import Parameters, Quantizer
-from qat.quantizers.weights import WeightQuantizer, round_bias, unscale
-from qat.simulation.executor import Executor, apply_grid, apply_own_grid
+from qat.quantizers.ranges import Quantizer
+from qat.quantizers.weights import WeightQuantizer
+from qat.simulation.deployed import DeployedLayer, require_range
+from qat.simulation.executor import Executor, apply_own_grid
 from qat.simulation.sites import Site
 
 
@@ -29,47 +28,28 @@ class Evaluation(Executor):
             self.simulation.sites.check_path(self.scope.path, self.counts)
         return result
 
-    def require(self, quantizer: Quantizer) -> None:
-        if not quantizer.ready:
-            torch_private.leave_graph("qat has no range for a site; call qat.calibrate first")
-            self.simulation.quantizers.read_known()
-            if not quantizer.ready:
-                raise QatError(
-                    f"{quantizer.name} has no range yet, and eval mode never takes one from its input. Call "
-                    "qat.calibrate(model, batches) with data that reaches it, or train with qat.step(model)."
-                )
-
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         if not x.numel():
             return x
         if quantizer.table is None:
             return apply_own_grid(quantizer, x)
-        self.require(quantizer)
-        return apply_grid(quantizer, x, quantizer.parameters(), None)
+        require_range(self.simulation, quantizer)
+        return quantizer.format.quantize_dequantize(x, *quantizer.parameters())
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
-        self.require(quantizer)
-        folded, scale, offset = quantizer.deployed(weight, bias)
-        quantized = apply_grid(quantizer, folded, Parameters(scale, offset), quantizer.block)
-        if quantizer.norm is not None:
-            gain = quantizer.norm.gain().view(quantizer.channels)
-            quantized = unscale(quantized, gain, weight.reshape(quantizer.view)).to(weight.dtype)
-        return quantized if quantizer.view == quantizer.shape else quantized.reshape(quantizer.shape)
+        require_range(self.simulation, quantizer)
+        return DeployedLayer(site, bias, quantizer).values(weight)
 
     def bias(self, site: Site, bias: Tensor) -> Tensor:
-        deployed = site.weights[0][1].deployed_bias(bias)
-        assert deployed is not None
-        return round_bias(deployed, site.deployed_bias_scale(bias))
+        return DeployedLayer(site, bias).rounded_bias()
 
     def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
         layer = site.folded_into
         if layer is None or layer.input_grid is None or "bias" not in op.names:
             return function(*args, **kwargs)
-        own = None if layer.bias is None else layer.bias.whole()
-        weight = layer.weights[0][1]
-        deployed = weight.deployed_bias(own)
-        assert deployed is not None and weight.norm is not None
-        correction = round_bias(deployed, layer.deployed_bias_scale(own)) - weight.norm.fold_bias(own)
+        deployed = DeployedLayer.of(layer)
+        assert deployed.quantizer.norm is not None
+        correction = deployed.rounded_bias() - deployed.quantizer.norm.fold_bias(deployed.own_bias)
         named = {**dict(zip(op.names, args, strict=False)), **kwargs}
         shift = named.get("bias")
         named["bias"] = (

@@ -17,7 +17,7 @@ from qat.intercept.recording import is_mask
 from qat.intercept.scopes import Scope
 from qat.planning.plan import Plan, SitePlan
 from qat.quantizers.ranges import Quantizer
-from qat.quantizers.weights import BiasQuantizer, TensorRef, WeightQuantizer, bias_scale
+from qat.quantizers.weights import BiasQuantizer, TensorRef, WeightQuantizer
 from qat.torch_private import is_stateless_leaf, view_base
 
 Key = tuple[str, str, str]  # module path, op, expression
@@ -51,11 +51,6 @@ class Site:
             self.rounds_own_bias = quantizer.weight_plan.batch_norm is None
             if self.input_grid not in quantizer.input_grids:
                 quantizer.input_grids.append(self.input_grid)
-
-    def deployed_bias_scale(self, bias: Tensor | None) -> Tensor:
-        """The scale of the int32 bias: one value, or one per channel. `bias` is the layer's own, before folding."""
-        assert self.input_grid is not None
-        return bias_scale(self.input_grid.parameters().scale, self.weights[0][1].deployed_grid(bias).scale)
 
 
 class SiteTable:

@@ -14,7 +14,8 @@ from onnx import numpy_helper
 from torch import nn
 
 import qat
-from qat.export import formats, load_runner, onnx_qdq
+from qat.export import formats, load_runner
+from qat.export.onnx.qdq import Onnx
 from qat.simulation.core import simulation_of
 from tests.export import nets
 
@@ -99,16 +100,16 @@ def test_a_submodule_of_a_bf16_model_under_inference_mode(tmp_path):
 
 
 def test_verification_finds_the_layer_that_was_tampered_with(tmp_path, monkeypatch):
-    write = onnx_qdq.write
+    write = Onnx.write
 
-    def write_and_spoil(job):
-        written, model = write(job), onnx.load(job.path)
+    def write_and_spoil(self, request):
+        written, model = write(self, request), onnx.load(request.path)
         (bias,) = (tensor for tensor in model.graph.initializer if tensor.name == "body.0.bias")
         bias.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(bias) + 100_000, bias.name))
-        onnx.save(model, job.path)
+        onnx.save(model, request.path)
         return written
 
-    monkeypatch.setattr(onnx_qdq, "write", write_and_spoil)
+    monkeypatch.setattr(Onnx, "write", write_and_spoil)
     verification = qat.export(nets.trained("a8w8"), tmp_path / "net.onnx", nets.held_out(64), verify=True).verification
     assert verification.max_steps > 10 and verification.equal_predictions < 1
     assert [layer.name for layer in verification.layers if layer.max_steps > 1] == ["body.1:batch_norm"]
@@ -162,7 +163,7 @@ def test_models_that_cannot_be_exported(tmp_path):
 def test_a_missing_runtime_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(qat.QatError, match=r"needs onnxruntime.*pip install 'lightning-qat\[onnx\]'"):
-        formats.by_name("onnx").open()
+        formats.by_name("onnx")
 
 
 def test_import_loads_no_runtime():

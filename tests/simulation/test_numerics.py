@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qat
 from qat.simulation.core import simulation_of
+from qat.simulation.deployed import DeployedLayer
 from tests.tools import Apply, Residual, config, gradients, levels, quantize, ranges
 from tests.zoo import sqnr
 
@@ -76,7 +77,7 @@ def test_a_bias_too_large_for_int32_stays_close_to_float():
     # The weight's step grows to |bias| / (1e-6 · 2^30), and the inputs sum to at most 0.1.
     torch.testing.assert_close(model(x), expected, atol=1e-6, rtol=5e-5)
     site = simulation_of(model).sites.all[0]
-    assert (model.bias / site.deployed_bias_scale(model.bias)).abs().max() < 2**31
+    assert (model.bias / DeployedLayer.of(site).bias_scale()).abs().max() < 2**31
 
 
 def test_before_any_range_training_takes_its_own_and_eval_raises():

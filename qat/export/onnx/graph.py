@@ -14,10 +14,11 @@ from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
 from qat.errors import QatError, QatWarning
-from qat.export.capture import Grid, Stored
-from qat.export.job import Job
+from qat.export.file_format import Request
+from qat.export.stored import Stored
 from qat.export.tracing import Emitter, first_line, root_cause, trace
 from qat.files import atomic_path
+from qat.simulation.deployed import ActivationGrid
 
 OPSET = 21  # the first with int4, int16 and blocked scales
 DOMAIN = "qat"
@@ -34,20 +35,20 @@ class _Markers(Emitter):
 
     def __init__(self, fusing: bool) -> None:
         self.fusing = fusing
-        self.activations: list[tuple[Grid, str | None]] = []
+        self.activations: list[tuple[ActivationGrid, str | None]] = []
         self.stored: dict[Stored, int] = {}
 
     def start(self, stored: list[Stored], constants: nn.Module) -> None:
         self.stored = {item: index for index, item in enumerate(stored)}
 
-    def activation(self, x: Tensor, grid: Grid, label: str | None) -> Tensor:
+    def activation(self, x: Tensor, grid: ActivationGrid, label: str | None) -> Tensor:
         self.activations.append((grid, label))
         return _marker("Grid", (x,), len(self.activations) - 1, x.shape)
 
     def constant(self, stored: Stored) -> Tensor:
         return _marker("Stored", (), self.stored[stored], stored.value.shape)
 
-    def needs_grid_before_clip(self, grid: Grid) -> bool:
+    def needs_grid_before_clip(self, grid: ActivationGrid) -> bool:
         return self.fusing and grid.qmax - grid.qmin == 255
 
 
@@ -60,7 +61,7 @@ class MarkedModel:
         nodes = [node for node in self.model.graph if (node.domain, node.op_type) == (DOMAIN, op_type)]
         return [(node, node.attributes["index"].as_int()) for node in nodes]
 
-    def activations(self) -> Iterator[tuple[ir.Node, Grid, str | None]]:
+    def activations(self) -> Iterator[tuple[ir.Node, ActivationGrid, str | None]]:
         for node, index in self._nodes("Grid"):
             yield node, *self._markers.activations[index]
 
@@ -72,9 +73,9 @@ class MarkedModel:
         return found
 
 
-def marked_model(job: Job, *, fusing: bool) -> MarkedModel:
-    markers, flat = _Markers(fusing), job.flat
-    program = trace(job.simulation, flat, markers, job.dynamic_axes, job.in_float)
+def marked_model(request: Request, *, fusing: bool) -> MarkedModel:
+    markers, flat = _Markers(fusing), request.flat
+    program = trace(request.simulation, flat, markers, request.dynamic_axes, request.in_float)
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
         node.target = torch.ops.aten.reshape.default  # the exporter's attention has other strides than PyTorch's
     program.graph_module.recompile()
@@ -88,7 +89,9 @@ def marked_model(job: Job, *, fusing: bool) -> MarkedModel:
     _canonical_names(graph, flat.input_names, flat.output_names)
     for value in graph.inputs:
         fixed = [
-            axis for axis in job.dynamic_axes.get(value.name or "", ()) if value.shape and value.shape.is_static(axis)
+            axis
+            for axis in request.dynamic_axes.get(value.name or "", ())
+            if value.shape and value.shape.is_static(axis)
         ]
         if fixed:
             message = f"The model fixes axis {fixed[0]} of its input '{value.name}', so the file does too."

@@ -2,28 +2,64 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import onnx_ir as ir
 import torch
+from torch import Tensor
 
-from qat.export.capture import Grid
-from qat.export.job import Job, Written
-from qat.export.onnx_graph import DOMAIN, initializer, marked_model, replace_node, save, tidy
-from qat.export.onnx_nodes import LAYERS, LIMITS, PRODUCTS, VIEWS, Type, codes_of, container, insert
-from qat.export.onnx_runtime import CODES
-from qat.export.onnx_runtime import float_layers as float_layers
-from qat.export.onnx_runtime import layer_values as layer_values
-from qat.export.onnx_runtime import load as load
-from qat.export.onnx_weights import is_activation, write_stored
+from qat.config import QuantConfig
+from qat.export.file_format import GraphFormat, Request, Written
+from qat.export.onnx import runtime
+from qat.export.onnx.graph import DOMAIN, initializer, marked_model, replace_node, save, tidy
+from qat.export.onnx.nodes import LAYERS, LIMITS, PRODUCTS, VIEWS, Type, codes_of, container, insert
+from qat.export.onnx.weights import is_activation, write_stored
+from qat.export.runner import Runner
+from qat.simulation.deployed import ActivationGrid
 
 _KEEP_GRID = VIEWS | {"Slice", "Split", "Pad", "Gather", "DepthToSpace"}
+
+
+class Onnx(GraphFormat):
+    runtime = "ONNX Runtime"
+    dynamic_batch = True
+
+    def write(self, request: Request) -> Written:
+        marked = marked_model(request, fusing=True)
+        graph = marked.model.graph
+        _means_to_pools(graph)
+        activations = _Activations(graph)
+        for node, grid, label in marked.activations():
+            assert node.inputs[0] is not None
+            value = activations.pair(node, node.inputs[0], grid, label)
+            replace_node(node, value)
+            if grid.qmax - grid.qmin <= 255:
+                activations.carry_over_views(value, grid)
+        for stored, nodes in marked.stored().items():
+            write_stored(graph, stored, nodes, request.simulation.config.target.weight_limit)
+        _hide_patterns(graph)
+        tidy(marked.model)
+        return Written(companions=save(marked.model, request.path))
+
+    def load(self, path: Path) -> Runner:
+        return runtime.load(path)
+
+    def is_timed(self, config: QuantConfig) -> bool:
+        return True
+
+    def layer_values(self, path: Path, inputs: list[Tensor]) -> dict[str, Tensor]:
+        return runtime.layer_values(path, inputs)
+
+    def float_layers(self, path: Path, written: Written) -> tuple[str, ...]:
+        return runtime.float_layers(path)
 
 
 class _Activations:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
-        self.parameters: dict[Grid, list[ir.Value]] = {}
+        self.parameters: dict[ActivationGrid, list[ir.Value]] = {}
 
-    def pair(self, before: ir.Node, x: ir.Value, grid: Grid, label: str | None) -> ir.Value:
+    def pair(self, before: ir.Node, x: ir.Value, grid: ActivationGrid, label: str | None) -> ir.Value:
         dtype, lift = container(grid.qmin, grid.qmax)
         name = label or f"{x.name}/same_grid"
         if grid not in self.parameters:
@@ -36,11 +72,11 @@ class _Activations:
             ends = (torch.tensor([grid.qmin, grid.qmax]) - grid.zero_point) * torch.tensor(grid.scale)
             bounds = [initializer(self.graph, f"{name}/{end}", ends[i]) for i, end in enumerate(("min", "max"))]
             x = insert(before, "Clip", [x, *bounds], f"{name}/clipped")
-        codes = insert(before, "QuantizeLinear", [x, *self.parameters[grid]], name + (CODES if label else "/q"))
+        codes = insert(before, "QuantizeLinear", [x, *self.parameters[grid]], name + (runtime.CODES if label else "/q"))
         codes.dtype = dtype
         return insert(before, "DequantizeLinear", [codes, *self.parameters[grid]], f"{name}/values")
 
-    def carry_over_views(self, value: ir.Value, grid: Grid) -> None:
+    def carry_over_views(self, value: ir.Value, grid: ActivationGrid) -> None:
         """Repeat the pair after each view, so that the next layer finds a DequantizeLinear to fuse with."""
         for node in [node for node, slot in value.uses() if slot == 0 and _keeps_grid(node)]:
             for view in node.outputs:
@@ -115,21 +151,3 @@ def _misleading_inputs(node: ir.Node) -> list[int]:
 def _is_blocked(weight: ir.Value | None) -> bool:
     node = None if weight is None else weight.producer()
     return node is not None and "block_size" in node.attributes
-
-
-def write(job: Job) -> Written:
-    marked = marked_model(job, fusing=True)
-    graph = marked.model.graph
-    _means_to_pools(graph)
-    activations = _Activations(graph)
-    for node, grid, label in marked.activations():
-        assert node.inputs[0] is not None
-        value = activations.pair(node, node.inputs[0], grid, label)
-        replace_node(node, value)
-        if grid.qmax - grid.qmin <= 255:
-            activations.carry_over_views(value, grid)
-    for stored, nodes in marked.stored().items():
-        write_stored(graph, stored, nodes, job.simulation.config.target.weight_limit)
-    _hide_patterns(graph)
-    tidy(marked.model)
-    return Written(companions=save(marked.model, job.path))

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qat.export.capture import INT32
+from qat.export.stored import INT32
 
 Type = ir.DataType
 

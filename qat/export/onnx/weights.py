@@ -12,9 +12,9 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from qat.export.capture import Stored
-from qat.export.onnx_graph import initializer, replace_node
-from qat.export.onnx_nodes import LAYERS, PRODUCTS, VIEWS, Type, codes_of, container, insert
+from qat.export.onnx.graph import initializer, replace_node
+from qat.export.onnx.nodes import LAYERS, PRODUCTS, VIEWS, Type, codes_of, container, insert
+from qat.export.stored import Stored
 
 _SAFE_LIMIT = 64  # larger int8 weights saturate on x86 without VNNI, and so are stored as uint8
 _BLOCKS = (16, 32, 64, 128, 256)  # that MatMulNBits takes

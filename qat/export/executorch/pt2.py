@@ -10,15 +10,36 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from qat.config import Spec
-from qat.export import rewrites
-from qat.export.capture import Grid, Stored
-from qat.export.job import Job, Runner, Written
-from qat.export.rewrites import DEQUANTIZE, QUANTIZE
+from qat.export.executorch import rewrites
+from qat.export.executorch.rewrites import DEQUANTIZE, QUANTIZE
+from qat.export.file_format import GraphFormat, Request, Written
+from qat.export.runner import Runner
+from qat.export.stored import Stored
 from qat.export.tracing import Emitter, dynamic_shapes, trace
 from qat.files import atomic_path
+from qat.simulation.deployed import ActivationGrid
 from qat.torch_private import quantized_decomposed, tree_leaves
 
 ops = quantized_decomposed()
+
+
+class Pt2(GraphFormat):
+    runtime = "PyTorch"
+
+    def write(self, request: Request) -> Written:
+        program = program_of(request)
+        # The file keeps an example, which may be somebody's private data.
+        program.example_inputs = (tuple(torch.zeros_like(tensor) for tensor in request.flat.example), {})
+        with atomic_path(request.path) as scratch, scratch.open("wb") as file:
+            torch.export.save(program, file)
+        return Written()
+
+    def load(self, path: Path) -> Runner:
+        with path.open("rb") as file:
+            program = torch.export.load(file)
+        module = program.module()
+        run = torch.no_grad()(lambda tensors: tree_leaves(module(*tensors)))
+        return Runner(f"PyTorch {torch.__version__}", run, input_shapes(program))
 
 
 def _dtype(qmin: int, qmax: int) -> torch.dtype:
@@ -49,7 +70,7 @@ class _Decomposed(Emitter):
             scalars = (float(item.scale), int(item.zero_point)) if item.axis is None else None
             self.buffers[original] = name, item, scalars
 
-    def activation(self, x: Tensor, grid: Grid, label: str | None) -> Tensor:
+    def activation(self, x: Tensor, grid: ActivationGrid, label: str | None) -> Tensor:
         parameters = (grid.scale, grid.zero_point, grid.qmin, grid.qmax, _dtype(grid.qmin, grid.qmax))
         return DEQUANTIZE(QUANTIZE(x, *parameters), *parameters)
 
@@ -84,13 +105,13 @@ class _Decomposed(Emitter):
         values = ops.dequantize_per_channel_group(*rows, *limits, item.group, torch.float32)
         return values.reshape(codes.shape).movedim(-1, item.axis)
 
-    def needs_grid_before_clip(self, grid: Grid) -> bool:
+    def needs_grid_before_clip(self, grid: ActivationGrid) -> bool:
         return self.delegate == "arm"
 
 
-def program_of(job: Job) -> ExportedProgram:
-    delegate, flat = job.simulation.config.target.delegate, job.flat
-    traced = trace(job.simulation, flat, _Decomposed(delegate), job.dynamic_axes, job.in_float).module()
+def program_of(request: Request) -> ExportedProgram:
+    delegate, flat = request.simulation.config.target.delegate, request.flat
+    traced = trace(request.simulation, flat, _Decomposed(delegate), request.dynamic_axes, request.in_float).module()
     graph = traced.graph
     rewrites.drop_checks(graph)
     if delegate == "arm":
@@ -103,7 +124,7 @@ def program_of(job: Job) -> ExportedProgram:
         node.meta.pop("nn_module_stack", None)
     # A new module takes only the tensors that its graph reads, which leaves the float weights behind.
     module = fx.GraphModule(traced, graph)
-    shapes = dynamic_shapes(flat, job.dynamic_axes)
+    shapes = dynamic_shapes(flat, request.dynamic_axes)
     program = torch.export.export(module, tuple(flat.example), dynamic_shapes=shapes and shapes[0], strict=False)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
@@ -113,24 +134,7 @@ def program_of(job: Job) -> ExportedProgram:
     return program
 
 
-def write(job: Job) -> Written:
-    program = program_of(job)
-    # The file keeps an example, which may be somebody's private data.
-    program.example_inputs = (tuple(torch.zeros_like(tensor) for tensor in job.flat.example), {})
-    with atomic_path(job.path) as scratch, scratch.open("wb") as file:
-        torch.export.save(program, file)
-    return Written()
-
-
 def input_shapes(program: ExportedProgram) -> list[list[int | None]]:
     names = program.graph_signature.user_inputs
     values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names]
     return [[size if isinstance(size, int) else None for size in value.shape] for value in values]
-
-
-def load(path: Path) -> Runner:
-    with path.open("rb") as file:
-        program = torch.export.load(file)
-    module = program.module()
-    run = torch.no_grad()(lambda tensors: tree_leaves(module(*tensors)))
-    return Runner(f"PyTorch {torch.__version__}", run, input_shapes(program))

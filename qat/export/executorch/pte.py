@@ -20,9 +20,11 @@ from torch.export import ExportedProgram
 
 from qat.config import QuantConfig
 from qat.errors import QatError
-from qat.export import decomposed, rewrites
+from qat.export.executorch import pt2, rewrites
+from qat.export.file_format import GraphFormat, Request, Written
 from qat.export.formats import require
-from qat.export.job import Job, Runner, Written
+from qat.export.runner import Runner
+from qat.export.signature import DynamicAxes
 from qat.export.tracing import first_line, root_cause
 from qat.files import atomic_path
 from qat.torch_private import tree_leaves
@@ -30,14 +32,69 @@ from qat.torch_private import tree_leaves
 DEFAULT_ACCELERATOR = "ethos-u85-256"
 
 
-def check(config: QuantConfig) -> None:
-    if config.target.delegate is None:
-        raise QatError(
-            f"A .pte file is lowered for a delegate, and the target '{config.target.name}' names none. Train with "
-            "target=xnnpack or target=arm, or export .pt2 and lower that with your vendor's tools."
-        )
-    if config.target.delegate == "arm":
-        require(("ethosu", "tosa_serializer", "tosa_reference_model"), "arm", "Lowering for Arm")
+class Pte(GraphFormat):
+    runtime = "ExecuTorch"
+
+    def check(self, config: QuantConfig) -> None:
+        super().check(config)
+        if config.target.delegate is None:
+            raise QatError(
+                f"A .pte file is lowered for a delegate, and the target '{config.target.name}' names none. Train "
+                "with target=xnnpack or target=arm, or export .pt2 and lower that with your vendor's tools."
+            )
+        if _is_for_arm(config):
+            require(("ethosu", "tosa_serializer", "tosa_reference_model"), "arm", "Lowering for Arm")
+
+    def check_options(self, config: QuantConfig, dynamic_axes: DynamicAxes | None, accelerator: str | None) -> None:
+        if not _is_for_arm(config):
+            super().check_options(config, dynamic_axes, accelerator)
+        if dynamic_axes:
+            raise QatError("A .pte file has the shapes of its example inputs, so it takes no dynamic_axes.")
+
+    def write(self, request: Request) -> Written:
+        import executorch.kernels.quantized  # noqa: F401  (the Q and DQ ops that stay outside a delegate)
+
+        for_arm = _is_for_arm(request.simulation.config)
+        what = (request.accelerator or DEFAULT_ACCELERATOR) if for_arm else "XNNPACK"
+        program = pt2.program_of(request)
+        float_layers = rewrites.float_layers(program)
+        with _explained(what):
+            lowered = _lower(program, _ethos_u(request) if for_arm else _xnnpack())
+            module = lowered.exported_program().graph_module
+            undelegated = tuple(f"{name} ({count}×)" for name, count in _work(module.graph).items())
+            delegates = [getattr(module, node.args[0].target) for node in module.graph.nodes if _is_delegate(node)]
+            if not any(_work(delegate.original_module.graph) for delegate in delegates):
+                left = ", ".join(undelegated)
+                raise QatError(f"Nothing was delegated to {what}, so no file was written. Left: {left}.")
+            data = lowered.to_executorch().buffer
+        with atomic_path(request.path) as scratch:
+            scratch.write_bytes(data)
+        return Written(undelegated=undelegated, float_layers=float_layers)
+
+    def load(self, path: Path) -> Runner:
+        import executorch.kernels.quantized  # noqa: F401
+        from executorch.runtime import Runtime
+
+        data = path.read_bytes()
+        if b"EthosUBackend" in data:
+            raise QatError(
+                f"{path} holds code for an Ethos-U NPU. qat.export(verify=...) runs its TOSA graph on a CPU."
+            )
+        program = Runtime.get().load_program(data)
+        method, meta = program.load_method("forward"), program.metadata("forward")
+        shapes = [meta.input_tensor_meta(index).sizes() for index in range(meta.num_inputs())]
+        # The method reads from the program and its bytes without owning them, so the runner must keep them alive.
+        return Runner("ExecuTorch", partial(_execute, method, (program, data)), shapes)
+
+    def runner(self, request: Request) -> Runner:
+        return _tosa_runner(request) if _is_for_arm(request.simulation.config) else self.load(request.path)
+
+    def is_timed(self, config: QuantConfig) -> bool:
+        return not _is_for_arm(config)
+
+
+def _is_for_arm(config: QuantConfig) -> bool:
+    return config.target.delegate == "arm"
 
 
 def _xnnpack() -> Any:
@@ -46,10 +103,10 @@ def _xnnpack() -> Any:
     return XnnpackPartitioner()
 
 
-def _ethos_u(accelerator: str) -> Any:
+def _ethos_u(request: Request) -> Any:
     from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 
-    return EthosUPartitioner(EthosUCompileSpec(accelerator))
+    return EthosUPartitioner(EthosUCompileSpec(request.accelerator or DEFAULT_ACCELERATOR))
 
 
 def _lower(program: ExportedProgram, partitioner: Any) -> Any:
@@ -84,42 +141,6 @@ def _work(graph: fx.Graph) -> Counter[str]:
     calls = [node for node in graph.nodes if node.op == "call_function" and node.target is not operator.getitem]
     names = [getattr(node.target, "__name__", "") for node in calls if not _is_delegate(node)]
     return Counter(name.removesuffix(".default") for name in names if not name.startswith("quantized_decomposed"))
-
-
-def write(job: Job) -> Written:
-    import executorch.kernels.quantized  # noqa: F401  (the Q and DQ ops that stay outside a delegate)
-
-    for_arm = job.simulation.config.target.delegate == "arm"
-    what = (job.accelerator or DEFAULT_ACCELERATOR) if for_arm else "XNNPACK"
-    program = decomposed.program_of(job)
-    float_layers = rewrites.float_layers(program)
-    with _explained(what):
-        partitioner = _ethos_u(what) if for_arm else _xnnpack()
-        lowered = _lower(program, partitioner)
-        module = lowered.exported_program().graph_module
-        undelegated = tuple(f"{name} ({count}×)" for name, count in _work(module.graph).items())
-        delegates = [getattr(module, node.args[0].target) for node in module.graph.nodes if _is_delegate(node)]
-        if not any(_work(delegate.original_module.graph) for delegate in delegates):
-            raise QatError(f"Nothing was delegated to {what}, so no file was written. Left: {', '.join(undelegated)}.")
-        data = lowered.to_executorch().buffer
-    with atomic_path(job.path) as scratch:
-        scratch.write_bytes(data)
-    runner = partial(_tosa_runner, job, partitioner.tosa_spec) if for_arm else None
-    return Written(undelegated=undelegated, float_layers=float_layers, runner=runner)
-
-
-def load(path: Path) -> Runner:
-    import executorch.kernels.quantized  # noqa: F401
-    from executorch.runtime import Runtime
-
-    data = path.read_bytes()
-    if b"EthosUBackend" in data:
-        raise QatError(f"{path} holds code for an Ethos-U NPU. qat.export(verify=...) runs its TOSA graph on a CPU.")
-    program = Runtime.get().load_program(data)
-    method, meta = program.load_method("forward"), program.metadata("forward")
-    shapes = [meta.input_tensor_meta(index).sizes() for index in range(meta.num_inputs())]
-    # The method reads from the program and its bytes without owning them, so the runner must keep them alive.
-    return Runner("ExecuTorch", partial(_execute, method, (program, data)), shapes)
 
 
 def _execute(method: Any, owners: object, tensors: list[Tensor]) -> list[Tensor]:
@@ -160,15 +181,16 @@ class _TosaInterpreter(fx.Interpreter):
         return [torch.from_numpy(output).reshape(like.shape) for output, like in zip(outputs, expected, strict=True)]
 
 
-def _tosa_runner(job: Job, tosa_spec: Any) -> Runner:
+def _tosa_runner(request: Request) -> Runner:
     """Vela's command stream needs an NPU, so this runs what Vela is given: the same program, lowered to TOSA."""
     from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
     from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
 
-    program = decomposed.program_of(job)
-    shapes = decomposed.input_shapes(program)
+    program = pt2.program_of(request)
+    shapes = pt2.input_shapes(program)
     with _explained("TOSA"):
-        module = _lower(program, TOSAPartitioner(TosaCompileSpec(tosa_spec))).exported_program().module()
+        partitioner = TOSAPartitioner(TosaCompileSpec(_ethos_u(request).tosa_spec))
+        module = _lower(program, partitioner).exported_program().module()
 
     @torch.no_grad()
     def run(tensors: list[Tensor]) -> list[Tensor]:

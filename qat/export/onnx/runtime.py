@@ -10,8 +10,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from qat.export.job import Runner
-from qat.export.onnx_graph import save
+from qat.export.onnx.graph import save
+from qat.export.runner import Runner
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read when it is imported
 

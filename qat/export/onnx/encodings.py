@@ -12,16 +12,32 @@ from torch import Tensor
 
 from qat.config import QuantConfig
 from qat.errors import QatError
-from qat.export.formats import all_specs
-from qat.export.job import Job, Written
-from qat.export.onnx_graph import initializer, marked_model, replace_node, save, tidy
+from qat.export.file_format import GraphFormat, Request, Written, all_specs
+from qat.export.onnx.graph import MarkedModel, initializer, marked_model, replace_node, save, tidy
 from qat.files import atomic_path
 
 
-def check(config: QuantConfig) -> None:
-    for part, spec in all_specs(config):
-        if part != "weight" and (spec.dynamic or spec.zero_point_shift):
-            raise QatError(f"An .encodings file has no entry for a dynamic or shifted {part}. Export .onnx or .pt2.")
+class Encodings(GraphFormat):
+    dynamic_batch = True
+
+    def check(self, config: QuantConfig) -> None:
+        super().check(config)
+        for part, spec in all_specs(config):
+            if part != "weight" and (spec.dynamic or spec.zero_point_shift):
+                message = f"An .encodings file has no entry for a dynamic or shifted {part}. Export .onnx or .pt2."
+                raise QatError(message)
+
+    def write(self, request: Request) -> Written:
+        marked = marked_model(request, fusing=False)
+        entries = _markers_to_entries(marked)
+        tidy(marked.model)
+        # Not STEM.onnx, which would overwrite the quantized file of the same model.
+        float_path = request.path.with_suffix(".float.onnx")
+        producer = {"package": "lightning-qat", "version": _version()}
+        with atomic_path(request.path) as scratch:
+            scratch.write_text(json.dumps({"producer": producer, "version": "2.0.0", "encodings": entries}, indent=1))
+            data = save(marked.model, float_path)
+        return Written(companions=(float_path, *data))
 
 
 def _entry(name: str | None, scale: Tensor, zero_point: Tensor, qmin: int, qmax: int, **layout: Any) -> dict[str, Any]:
@@ -32,8 +48,7 @@ def _entry(name: str | None, scale: Tensor, zero_point: Tensor, qmin: int, qmax:
     return {**entry, **{key: value for key, value in layout.items() if value is not None}}
 
 
-def write(job: Job) -> Written:
-    marked = marked_model(job, fusing=False)
+def _markers_to_entries(marked: MarkedModel) -> list[dict[str, Any]]:
     graph, entries = marked.model.graph, []
     for stored, nodes in marked.stored().items():
         value = initializer(graph, stored.name, stored.value)
@@ -58,15 +73,7 @@ def write(job: Job) -> Written:
         entries.append(
             _entry(value.name, torch.tensor(grid.scale), torch.tensor(grid.zero_point), grid.qmin, grid.qmax)
         )
-    tidy(marked.model)
-
-    # Not STEM.onnx, which would overwrite the quantized file of the same model.
-    float_path = job.path.with_suffix(".float.onnx")
-    producer = {"package": "lightning-qat", "version": _version()}
-    with atomic_path(job.path) as scratch:
-        scratch.write_text(json.dumps({"producer": producer, "version": "2.0.0", "encodings": entries}, indent=1))
-        data = save(marked.model, float_path)
-    return Written(companions=(float_path, *data))
+    return entries
 
 
 def _version() -> str:

@@ -1,30 +1,15 @@
-"""What a format's writer is given, and what it hands back."""
+"""An exported file as a function of tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from qat.errors import QatError
-from qat.export.signature import FlatModel
-from qat.export.tracing import DynamicAxes
-from qat.simulation.core import Simulation
 
 Shape = Sequence[int | None]  # None where any size will do
-
-
-@dataclass(frozen=True)
-class Job:
-    simulation: Simulation
-    flat: FlatModel
-    path: Path
-    dynamic_axes: DynamicAxes
-    accelerator: str | None
-    in_float: bool = False  # write the float model, to time the file against
 
 
 class Runner:
@@ -64,11 +49,3 @@ class Runner:
             len(shape) == len(sizes) and all(want in (None, size) for want, size in zip(shape, sizes, strict=True))
             for shape, sizes in zip(self.shapes, given, strict=True)
         )
-
-
-@dataclass(frozen=True)
-class Written:
-    companions: tuple[Path, ...] = ()  # further files that belong to the export
-    undelegated: tuple[str, ...] = ()
-    float_layers: tuple[str, ...] = ()  # where the writer can tell, without asking the runtime
-    runner: Callable[[], Runner] | None = None  # where the file itself cannot run on this machine

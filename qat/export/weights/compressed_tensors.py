@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import io
 import json
-import os
 import shutil
 import tempfile
 import warnings
@@ -13,7 +12,7 @@ from collections.abc import Iterable
 from contextlib import redirect_stderr
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,12 +22,13 @@ from qat import torch_private
 from qat.backends import quantize
 from qat.config import QuantConfig, Spec
 from qat.errors import ConfigError, QatError, QatWarning
+from qat.export.file_format import WeightsFormat
 from qat.intercept.recording import untouched
 from qat.intercept.scopes import scope_of
 from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer
-from qat.simulation.core import Simulation, unwrapped
-from qat.simulation.evaluation import Evaluation
+from qat.simulation.core import Simulation
+from qat.simulation.deployed import DeployedLayer, require_range
 from qat.simulation.injection import executing
 from qat.simulation.sites import Site
 
@@ -39,79 +39,61 @@ _HOLDS = "compressed-tensors holds quantized weights, and quantized inputs of nn
 _USE_PRESET = "Use a preset such as w4g32 or a8w4g32."
 
 
-class _Layer(NamedTuple):
-    """One layer in the format's terms."""
-
-    scheme: dict[str, Any]
-    tensors: dict[str, Tensor]  # in place of its `weight`
-
-
-def check(config: QuantConfig) -> None:
-    """Refuse, before any training, what the format cannot hold."""
-    try:
-        metadata.version("transformers")
+class CompressedTensors(WeightsFormat):
+    def check(self, config: QuantConfig) -> None:
+        super().check(config)
         version = metadata.version("compressed-tensors")
-    except metadata.PackageNotFoundError as error:
-        raise QatError(f"This export needs {error.name}: pip install 'lightning-qat[llm]'") from None
-    if tuple(map(int, version.split(".")[:2])) < _LEAST_VERSION:
-        raise QatError(f"This export needs compressed-tensors 0.21 or newer, not {version}. Upgrade it.")
-    specs = config.resolve("", "linear")
-    if specs.output_activation is not None:
-        raise ConfigError(f"{config.name} quantizes the outputs of ops, but {_HOLDS}. {_USE_PRESET}")
-    if specs.weight is not None:
-        _stored_bits(specs.weight, "weight")
-    if specs.input_activation is not None:
-        _input_scheme(specs.input_activation, "input_activation")
+        if tuple(map(int, version.split(".")[:2])) < _LEAST_VERSION:
+            raise QatError(f"This export needs compressed-tensors 0.21 or newer, not {version}. Upgrade it.")
+        specs = config.resolve("", "linear")
+        if specs.output_activation is not None:
+            raise ConfigError(f"{config.name} quantizes the outputs of ops, but {_HOLDS}. {_USE_PRESET}")
+        if specs.weight is not None:
+            _stored_bits(specs.weight, "weight")
+        if specs.input_activation is not None:
+            _input_scheme(specs.input_activation, "input_activation")
 
-
-def write(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """`model` is prepared, or part of a prepared model, and is or holds one transformers model."""
-    scope = next(filter(None, map(scope_of, unwrapped(model).modules())), None)
-    if scope is None or not isinstance(scope.owner, Simulation):
-        raise QatError(f"This {type(model).__name__} is not prepared. Call qat.prepare or qat.load on it first.")
-    simulation, target = scope.owner, Path(path).expanduser().resolve()
-    check(simulation.config)
-    _check_replaceable(target)
-    network = _find_network(model)
-
-    evaluation = Evaluation(simulation, scope)
-
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        notes = _save(evaluation, network, new, packing=True)
-        # transformers cannot load some architectures in packed form, and only an attempt tells which.
-        if problem := _loading_problem(network, new):
-            shutil.rmtree(new)
-            notes = [f"transformers does not load a packed {type(network).__name__} ({problem})."]
-            notes += _save(evaluation, network, new, packing=False)
-            if problem := _loading_problem(network, new):
-                raise QatError(f"from_pretrained does not load the exported {type(network).__name__}: {problem}")
-        for shard in new.glob("*.safetensors"):  # safetensors leaves them readable by their owner alone
-            shutil.copymode(new / "config.json", shard)
-        _copy_tokenizer(network.name_or_path, new)
-        manifest = {"precision": simulation.config.to_dict(), "files": [*_files(new), MANIFEST]}
-        (new / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+    def write(self, simulation: Simulation, model: nn.Module, path: Path) -> None:
+        """`model` is or holds one transformers model."""
+        target = path.resolve()
         _check_replaceable(target)
-        try:
-            if target.exists():
-                target.rename(old)  # one rename cannot replace a folder that has files
-            new.rename(target)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
-    for note in notes:
-        _warn(note)
+        network = _find_network(model)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
+            new, old = Path(scratch, "new"), Path(scratch, "old")
+            notes = _save(simulation, network, new, packing=True)
+            # transformers cannot load some architectures in packed form, and only an attempt tells which.
+            if problem := _loading_problem(network, new):
+                shutil.rmtree(new)
+                notes = [f"transformers does not load a packed {type(network).__name__} ({problem})."]
+                notes += _save(simulation, network, new, packing=False)
+                if problem := _loading_problem(network, new):
+                    raise QatError(f"from_pretrained does not load the exported {type(network).__name__}: {problem}")
+            for shard in new.glob("*.safetensors"):  # safetensors leaves them readable by their owner alone
+                shutil.copymode(new / "config.json", shard)
+            _copy_tokenizer(network.name_or_path, new)
+            manifest = {"precision": simulation.config.to_dict(), "files": [*_files(new), MANIFEST]}
+            (new / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+            _check_replaceable(target)
+            try:
+                if target.exists():
+                    target.rename(old)  # one rename cannot replace a folder that has files
+                new.rename(target)
+            finally:
+                if old.exists() and not target.exists():
+                    old.rename(target)
+        for note in notes:
+            _warn(note)
 
 
-def _save(evaluation: Evaluation, network: Any, folder: Path, packing: bool) -> list[str]:
+def _save(simulation: Simulation, network: Any, folder: Path, packing: bool) -> list[str]:
     """Write the weights and configs. Returns what the user should know about them."""
-    with untouched(network, training=False), executing(evaluation.simulation, lambda _: None):
+    with untouched(network, training=False), executing(simulation, lambda _: None):
         # A model without weights, built as `from_pretrained` will build it. It says which tensors the folder needs.
         with torch.device("meta"):
             blank = type(network)(copy.deepcopy(network.config)).to(network.dtype)
         state = _float_state(network, blank)
-        schemes, notes = _quantize_state(evaluation, network, state, packing)
+        schemes, notes = _quantize_state(simulation, network, state, packing)
     _settle_ties(blank, state)
     if schemes:
         blank.config.quantization_config = _quantization_config(schemes, blank)
@@ -198,24 +180,25 @@ def _float_state(network: nn.Module, blank: nn.Module) -> dict[str, Tensor]:
 
 
 def _quantize_state(
-    evaluation: Evaluation, network: nn.Module, state: dict[str, Tensor], packing: bool
+    simulation: Simulation, network: nn.Module, state: dict[str, Tensor], packing: bool
 ) -> tuple[dict[str, dict[str, Any]], list[str]]:
     """Put the deployed weights into `state`. Returns the scheme of each packed layer, by its path, and warnings."""
     schemes, unpacked, shifted = {}, [], []
-    for name, site in _sites_by_weight(evaluation.simulation, network, state).items():
+    for name, site in _sites_by_weight(simulation, network, state).items():
         path, _, attribute = name.rpartition(".")
         module, quantizer, bias = network.get_submodule(path), site.weights[0][1], state.get(f"{path}.bias")
-        weight = state.pop(name)
+        layer, weight = DeployedLayer(site, bias), state.pop(name)
         if not weight.isfinite().all():
             raise QatError(f"{name} holds NaN or infinity, which no integer stands for. Export an earlier checkpoint.")
+        for _, each in (*site.inputs, *site.weights):
+            require_range(simulation, each)
         if bias is not None and site.rounds_own_bias:
-            state[f"{path}.bias"] = evaluation.bias(site, bias)
+            state[f"{path}.bias"] = layer.rounded_bias()
         transposed = _is_transposed(quantizer, module)
         # The format also has packed embeddings, but transformers fails to load them.
         if packing and isinstance(module, nn.Linear) and attribute == "weight" and not transposed:
-            layer = _pack_layer(evaluation, site, weight, bias)
-            state.update({f"{path}.{key}": tensor for key, tensor in layer.tensors.items()})
-            schemes[path] = layer.scheme
+            schemes[path], tensors = _packed(layer, weight)
+            state.update({f"{path}.{key}": tensor for key, tensor in tensors.items()})
             shifted += [path] if quantizer.spec.zero_point_shift else []
         elif site.inputs:
             raise QatError(
@@ -223,7 +206,7 @@ def _quantize_state(
                 "this format for this model. Use a preset that quantizes only weights, such as w4g32."
             )
         else:
-            on_grid = evaluation.weight(site, quantizer, weight.T if transposed else weight, bias)
+            on_grid = layer.values(weight.T if transposed else weight)
             state[name] = on_grid.T if transposed else on_grid
             unpacked.append(path)
 
@@ -295,25 +278,21 @@ def _stored_bits(spec: Spec, name: str) -> int:
     return bits
 
 
-def _pack_layer(evaluation: Evaluation, site: Site, weight: Tensor, bias: Tensor | None) -> _Layer:
+def _packed(layer: DeployedLayer, weight: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A layer's scheme, and the tensors in place of its `weight`."""
     from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
-    quantizer: WeightQuantizer = site.weights[0][1]
-    spec, block = quantizer.spec, quantizer.block
-    bits = _stored_bits(spec, quantizer.name)
-    evaluation.require(quantizer)
-    _, scale, offset = quantizer.deployed(weight, bias)
+    spec, block = layer.quantizer.spec, layer.quantizer.block
+    bits = _stored_bits(spec, layer.quantizer.name)
+    _, codes, (scale, offset) = layer.codes(weight)
     if spec.zero_point_shift:
         # The levels (k + ½) · s are the odd multiples of s / 2.
-        scale = scale / 2
-        on_grid = evaluation.weight(site, quantizer, weight.float(), bias)
-        offset = torch.zeros_like(offset)
-        codes = quantize(on_grid, scale, offset, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, block)
+        scale, offset, half = scale / 2, torch.zeros_like(offset), 2 ** (bits - 1)
+        codes = quantize(layer.values(weight.float()), scale, offset, -half, half - 1, block)
     else:
         # The format's codes are signed, so an unsigned grid moves down, and its zero point with it.
         move = 0 if spec.qmin == -spec.qmax else spec.qmin + 2 ** (bits - 1)
-        codes = quantize(weight, scale, offset, spec.qmin, spec.qmax, block).float() - move
-        offset = offset + move
+        codes, offset = codes - move, offset + move
 
     strategy = "tensor" if block is None else "group" if block[1] == spec.group_size else "channel"
     symmetric = spec.mapping != "affine" and not offset.any()
@@ -327,10 +306,10 @@ def _pack_layer(evaluation: Evaluation, site: Site, weight: Tensor, bias: Tensor
     if not symmetric:
         zero_point = torch.atleast_1d(-offset).to("cpu", torch.int8)
         tensors["weight_zero_point"] = zero_point if block is None else pack_to_int32(zero_point, bits, packed_dim=0)
-    for _, input_quantizer in site.inputs:
+    for _, input_quantizer in layer.site.inputs:
         scheme["input_activations"] = _input_scheme(input_quantizer.spec, input_quantizer.name)
-        tensors.update(_input_tensors(evaluation, input_quantizer, weight.dtype))
-    return _Layer(scheme, tensors)
+        tensors.update(_input_tensors(input_quantizer, weight.dtype))
+    return scheme, tensors
 
 
 def _input_scheme(spec: Spec, name: str) -> dict[str, Any]:
@@ -351,10 +330,9 @@ def _input_scheme(spec: Spec, name: str) -> dict[str, Any]:
     }
 
 
-def _input_tensors(evaluation: Evaluation, quantizer: Quantizer, dtype: torch.dtype) -> dict[str, Tensor]:
+def _input_tensors(quantizer: Quantizer, dtype: torch.dtype) -> dict[str, Tensor]:
     if quantizer.spec.dynamic:
         return {}
-    evaluation.require(quantizer)
     scale, offset = quantizer.parameters()
     tensors = {"input_scale": scale.reshape(1).to("cpu", dtype, copy=True)}
     if quantizer.spec.mapping == "affine":

@@ -1,0 +1,1 @@
+"""Files for ExecuTorch: the program that its backends take, and what they make of it."""

@@ -1,0 +1,82 @@
+"""A real pass in eval mode, ahead of tracing, which sees no values. Files hold the very numbers that it used."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat.errors import QatError
+from qat.export.stored import Stored, stored_bias, stored_weight
+from qat.intercept import ops
+from qat.intercept.scopes import Scope
+from qat.quantizers.ranges import Quantizer
+from qat.quantizers.weights import WeightQuantizer
+from qat.simulation.core import Simulation
+from qat.simulation.deployed import ActivationGrid, DeployedLayer, has_folded_norm, is_fused_clip, require_range
+from qat.simulation.evaluation import Evaluation
+from qat.simulation.sites import Site
+
+
+@dataclass
+class Notes:
+    """What one pass used. For each site, its calls' weights, biases and clips stand in the order of use."""
+
+    grids: dict[Quantizer, ActivationGrid]  # of all activations with a known range
+    weights: dict[Site, list[Stored]] = field(default_factory=lambda: defaultdict(list))
+    biases: dict[Site, list[Stored]] = field(default_factory=lambda: defaultdict(list))
+    # Integer kernels absorb a clip only if their grid ends where it does. These are the grids that go on beyond.
+    clips: dict[Site, list[ActivationGrid | None]] = field(default_factory=lambda: defaultdict(list))
+    awaiting_norm: set[Site] = field(default_factory=set)  # folded layers whose BatchNorm has not run since
+    _distinct: dict[str, list[Stored]] = field(default_factory=dict)
+
+    def intern(self, stored: Stored) -> Stored:
+        """One object, with a name of its own, for all calls that use the same numbers."""
+        known = self._distinct.setdefault(stored.name, [])
+        for other in known:
+            if torch.equal(other.value, stored.value) and torch.equal(other.scale, stored.scale):
+                return other
+        known.append(replace(stored, name=f"{stored.name}#{len(known) + 1}") if known else stored)
+        return known[-1]
+
+    def distinct(self) -> list[Stored]:
+        return [stored for known in self._distinct.values() for stored in known]
+
+
+def parted_from_norm(layer: Site) -> QatError:
+    return QatError(f"{layer.name} and its BatchNorm deploy as one layer. Export a module that runs both.")
+
+
+class Noting(Evaluation):
+    """Eval mode, taking notes."""
+
+    def __init__(self, simulation: Simulation, notes: Notes, scope: Scope) -> None:
+        super().__init__(simulation, scope)
+        self.notes = notes
+
+    def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
+        result, layer = super().weight(site, quantizer, weight, bias), DeployedLayer(site, bias, quantizer)
+        self.notes.weights[site].append(self.notes.intern(stored_weight(layer, weight)))
+        if (site.rounds_own_bias or has_folded_norm(site)) and (stored := stored_bias(layer)) is not None:
+            self.notes.biases[site].append(self.notes.intern(stored))
+        return result
+
+    def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
+        if has_folded_norm(site):
+            self.notes.awaiting_norm.add(site)
+        elif site.folded_into is not None:
+            if site.folded_into not in self.notes.awaiting_norm:
+                raise parted_from_norm(site.folded_into)
+            self.notes.awaiting_norm.remove(site.folded_into)
+        elif is_fused_clip(self.simulation.plan, site, op.operands(args, kwargs)):
+            assert site.output is not None
+            require_range(self.simulation, site.output)
+            grid = ActivationGrid.of(site.output)
+            probe_args, probe_kwargs = op.with_operands(args, kwargs, [torch.tensor([-math.inf, math.inf])])
+            self.notes.clips[site].append(None if grid.absorbs(function(*probe_args, **probe_kwargs)) else grid)
+        return super().compute(site, op, function, args, kwargs)

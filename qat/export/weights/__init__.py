@@ -1,0 +1,1 @@
+"""Files that hold weights alone, for a runtime that knows the architecture."""
