@@ -122,4 +122,9 @@ def test_mistakes_are_refused():
     with pytest.raises(qat.ConfigError, match="xnnpack"):
         quantized([{"tensor": ":relu", "activation": {"bits": 16}}], target="xnnpack")
     with pytest.raises(qat.ConfigError, match="has no grid"):
-        quantized([{"tensor": "left:conv", "activation": {"observer": "minmax"}}], precision="w4g32")
+        quantized(
+            [{"tensor": "0:linear", "activation": {"observer": "minmax"}}],
+            nn.Sequential(nn.Linear(32, 4)),
+            torch.randn(2, 32),
+            "w4g32",
+        )
