@@ -43,7 +43,7 @@ def test_scales_stay_positive_and_out_of_the_users_optimizer():
 
 def test_the_zero_point_after_a_relu_stays_at_the_end_of_the_grid():
     model = calibrated(Residual(), config(*LEARNED, "activation.bits=3", "methods.range_lr=0.3"), images())
-    ranges = simulation_of(train(model, images(10))).ranges()
+    ranges = simulation_of(train(model, images(10))).quantizers.ranges()
     assert {found.zero_point.item() for name, found in ranges.items() if name.endswith("relu")} == {-4}
 
 
