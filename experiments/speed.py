@@ -2,12 +2,14 @@
 
     python experiments/speed.py --out speed                 # everything that this machine can run
     python experiments/speed.py --rows ResNet-50 --profile  # one row, and where its time goes
+    python experiments/speed.py --ownership                 # with and without zeroing gradients in place
 
 Each row is a process. All set up at once, which takes longer than measuring; then they measure one at a time.
 """
 
 import argparse
 import gc
+import itertools
 import json
 import multiprocessing
 import platform
@@ -28,11 +30,13 @@ from speed_models import PEERS, SCALING, WORKLOADS, Quantized, Workload, loss_of
 
 import qat
 from qat import capture
+from qat.backends import ownership
 from qat.files import atomic_path
 
 STEPS_PER_SAMPLE = 3  # without waiting in between, so that the host can run ahead as it does in training
 LATER_STEP = 1000  # of a run, from which qat is timed
 KERNELS = "kernels"
+CONTRASTS = (1.0, 0.8, 1.25, 0.9, 1.1, 0.7, 1.4, 1.0)  # of the changing batches, so that the ranges clamp some values
 
 
 class Contender:
@@ -99,24 +103,26 @@ def _reason(error: Exception) -> dict[str, str]:
     return {"error": f"{type(error).__name__}: {str(error).strip().splitlines()[0][:120]}"}
 
 
-def interleaved(steps: dict[str, Callable[[], Any]], rounds: int, device: str) -> dict[str, dict[str, Any]]:
-    """Each step's time, and its ratio to float's in the same round: medians, and the ratio's quartiles."""
+def interleaved(
+    steps: dict[str, Callable[[], Any]], rounds: int, device: str, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, dict[str, Any]]:
+    """Each step's time, and its ratio to the first one's in the same round: medians, and the ratio's quartiles."""
     wait = torch.cuda.synchronize if device == "cuda" else tuple
     total: dict[str, list[float]] = {name: [] for name in steps}
     host: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds + 1):
         for name, step in steps.items():
             wait()
-            start = time.perf_counter()
+            start = clock()
             step()
-            host[name].append((time.perf_counter() - start) * 1e3)
+            host[name].append((clock() - start) * 1e3)
             for _ in range(STEPS_PER_SAMPLE - 1):
                 step()
             wait()
-            total[name].append((time.perf_counter() - start) * 1e3 / STEPS_PER_SAMPLE)
-    results = {}
+            total[name].append((clock() - start) * 1e3 / STEPS_PER_SAMPLE)
+    results, first = {}, next(iter(total.values()))
     for name in steps:
-        low, ratio, high = statistics.quantiles([a / b for a, b in zip(total[name], total["float"], strict=True)][1:])
+        low, ratio, high = statistics.quantiles([a / b for a, b in zip(total[name], first, strict=True)][1:])
         times = {"ms": statistics.median(total[name][1:]), "host_ms": statistics.median(host[name][1:])}
         results[name] = {**times, "ratio": ratio, "quartiles": [low, high]}
     return results
@@ -197,6 +203,40 @@ def set_up_row(name: str, options: argparse.Namespace) -> Callable[[], dict[str,
     return measure
 
 
+def set_up_ownership(name: str, options: argparse.Namespace) -> Callable[[], dict[str, Any]]:
+    """One model's step on changing batches, with `qat.backends.ownership` and as if it were not there."""
+    workload = WORKLOADS[name]
+    x, on_gpu = workload.batch(), workload.device == "cuda"
+    contender, is_unshared = Contender(workload, ours, x), ownership.is_unshared
+    batches = [workload.batch() * (contrast if x.is_floating_point() else 1) for contrast in CONTRASTS]
+    ways = {"in place": is_unshared, "copying": lambda *counts: False}
+
+    def deciding_by(way: Any, function: Callable[..., Any]) -> Any:
+        ownership.is_unshared = way
+        try:
+            return function(x)
+        finally:
+            ownership.is_unshared = is_unshared
+
+    def on_new_batches(step: Callable[[], Any]) -> Callable[[], Any]:
+        coming = itertools.cycle(batches)
+        return lambda: (x.copy_(next(coming)), step())
+
+    def measure() -> dict[str, Any]:
+        steps = {label: on_new_batches(partial(deciding_by, way, contender.step)) for label, way in ways.items()}
+        for _ in range(4 * len(batches)):  # lets the ranges settle
+            steps["in place"]()
+        clock = time.perf_counter if on_gpu else time.process_time
+        result = {"eager": interleaved(steps, options.rounds, workload.device, clock)}
+        if on_gpu and workload.bf16 and name != "Llama":
+            graphs = {label: on_new_batches(deciding_by(way, contender.captured)) for label, way in ways.items()}
+            result["captured"] = interleaved(graphs, options.rounds, "cuda")
+        contender.require_sound("qat")
+        return result
+
+    return measure
+
+
 def set_up_kernels(options: argparse.Namespace) -> Callable[[], dict[str, Any]]:
     speed_kernels.kernel_shares(2**22, 1, options.peers)  # compiles them
     commit = speed_kernels.histogram_commit()
@@ -207,7 +247,8 @@ def run_row(name: str, options: argparse.Namespace, ready: Any, turn: Any) -> di
     torch.set_num_threads(1)
     try:
         try:
-            measure = set_up_kernels(options) if name == KERNELS else set_up_row(name, options)
+            set_up = set_up_ownership if options.ownership else set_up_row
+            measure = set_up_kernels(options) if name == KERNELS else set_up(name, options)
         finally:
             print(f"{name}: set up", flush=True)
             ready.wait()
@@ -224,6 +265,18 @@ def run_row(name: str, options: argparse.Namespace, ready: Any, turn: Any) -> di
         return _reason(error)
 
 
+def _ownership_lines(rows: dict[str, dict[str, Any]]) -> str:
+    lines = []
+    for name, row in rows.items():
+        if "error" in row:
+            lines.append(f"{name}: {row['error']}")
+            continue
+        for mode, run in row.items():
+            ratio = "{:.3f} ({:.3f}–{:.3f})".format(run["copying"]["ratio"], *run["copying"]["quartiles"])
+            lines.append(f"{name}, {mode}: {run['in place']['ms']:.1f} ms in place; copying takes {ratio} times that")
+    return "\n".join(lines)
+
+
 def main() -> None:
     gpu = torch.cuda.is_available()
     on_cpu = [name for name, workload in (WORKLOADS | SCALING).items() if workload.device == "cpu"]
@@ -234,7 +287,12 @@ def main() -> None:
     parser.add_argument("--no-peers", dest="peers", action="store_false")
     parser.add_argument("--profile", action="store_true", help="add each GPU kernel's time to speed.json")
     parser.add_argument("--out", type=Path, default=Path("outputs/speed"), help="for speed.json, .md and .png")
+    parser.add_argument("--ownership", action="store_true", help="time only what zeroing gradients in place saves")
     options = parser.parse_args()
+    if options.ownership:
+        options.rows = [name for name in options.rows if name in WORKLOADS]
+        if not options.rows:
+            parser.error(f"--ownership takes the rows {', '.join(WORKLOADS)}")
 
     machine = {"gpu": torch.cuda.get_device_name() if gpu else None, "python": platform.python_version()}
     results: dict[str, Any] = {"machine": machine | {name: version(name) for name in ("torch", "numba")}, "rows": {}}
@@ -244,9 +302,9 @@ def main() -> None:
         rows = {name: pool.submit(run_row, name, options, ready, turns[name in on_cpu]) for name in options.rows}
         for _ in as_completed(rows.values()):  # saved after each, so that an interrupted run keeps what it has
             results["rows"] = {name: row.result() for name, row in rows.items() if row.done()}
-            with atomic_path(options.out / "speed.json") as path:
+            with atomic_path(options.out / ("ownership.json" if options.ownership else "speed.json")) as path:
                 path.write_text(json.dumps(results, indent=1))
-    print(speed_report.write(results, options.out))
+    print(_ownership_lines(results["rows"]) if options.ownership else speed_report.write(results, options.out))
 
 
 if __name__ == "__main__":
