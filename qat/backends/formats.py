@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qat.backends import dispatch, torch_builtins
 from qat.backends.grid import BlockSize
-from qat.config.schema import Mapping, Spec
+from qat.config.schema import FORMATS, Mapping, Spec
 from qat.errors import ConfigError
 
 ZeroPointDomain = Literal["int", "float"]
@@ -169,14 +169,27 @@ def _divided(x: Tensor, divisor: float) -> Tensor:
     return x / x.new_full((), divisor)  # CUDA would multiply by a Python number's reciprocal, and differ from the CPU
 
 
+_CLASSES: dict[str, type[NumberFormat]] = {"int": Integers}
+
+
+def register(name: str, format: type[NumberFormat]) -> None:
+    """Let a spec's `format` name a subclass of `NumberFormat`."""
+    name = name.lower()  # configs ignore case
+    if name in _CLASSES:
+        raise ConfigError(f"A number format named {name!r} is already registered. Choose another name.")
+    FORMATS[name], _CLASSES[name] = len(format.elements), format
+
+
 def format_of(spec: Spec) -> NumberFormat:
     """The format of a spec. Quantizers, their tables and observers keep theirs as `format`."""
-    return Integers.from_spec(spec)
+    if spec.format not in _CLASSES:
+        raise ConfigError(f"format is {spec.format!r}; choose from {', '.join(_CLASSES)}.")
+    return _CLASSES[spec.format].from_spec(spec)
 
 
 def integers_of(spec: Spec, needed_by: str) -> Integers:
     """The format of a spec, for what works on integers alone."""
     found = format_of(spec)
     if not isinstance(found, Integers):
-        raise ConfigError(f"{needed_by} takes only integers, not the number format {type(found).__name__}.")
+        raise ConfigError(f"{needed_by} takes only integers, not the number format {spec.format!r}.")
     return found

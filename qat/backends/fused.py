@@ -41,10 +41,9 @@ def kernels_for(x: Tensor) -> ModuleType | None:
 
 
 def supports(spec: Spec, learning: bool) -> bool:
-    """Fused kernels compute in float32, and a GPU sums the gradients of learned ranges in no fixed order."""
-    return holds(torch.float32, spec.qmin, spec.qmax) and not (
-        learning and torch.are_deterministic_algorithms_enabled()
-    )
+    """Fused kernels round to integers, in float32. A GPU sums the gradients of learned ranges in no fixed order."""
+    is_known = spec.format == "int" and holds(torch.float32, spec.qmin, spec.qmax)
+    return is_known and not (learning and torch.are_deterministic_algorithms_enabled())
 
 
 def is_dense(x: Tensor) -> bool:

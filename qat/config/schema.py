@@ -16,6 +16,8 @@ Placement = Literal["runtime", "every_op"]
 
 # The names that a config may use. Registering an observer adds to them.
 OBSERVERS: set[str] = {"minmax", "moving_average", "histogram", "histogram_average", "percentile", "mse"}
+# The number formats other than integers, and how many elements each has. Registering a format adds to them.
+FORMATS: dict[str, int] = {}
 
 
 class Precision(StrEnum):
@@ -47,6 +49,7 @@ class Spec:
     learned: bool = False  # the observer starts the range, gradients move it
     scale: float | None = None  # fixed parameters, with zero_point
     zero_point: int = 0
+    format: str = "int"  # under any other, qmin and qmax only number its elements, outwards from zero
 
     @property
     def bits(self) -> int:

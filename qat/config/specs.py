@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from qat.config import values
-from qat.config.schema import OBSERVERS, Spec
+from qat.config.schema import FORMATS, OBSERVERS, Spec
 from qat.errors import ConfigError
 
 MIN_BITS, MAX_BITS = 2, 16
@@ -32,6 +32,8 @@ def read_changes(value: object, key: str) -> dict[str, Any]:
     changes = {name: values.convert(item, _KEYS[name], f"{key}.{name}") for name, item in written.items()}
     if "observer" in changes:
         changes["observer"] = values.choice(changes["observer"], OBSERVERS, f"{key}.observer")
+    if "format" in changes:
+        changes["format"] = values.choice(changes["format"], ["int", *FORMATS], f"{key}.format")
     if "dtype" in changes:
         low, high = _DTYPES[values.choice(changes.pop("dtype"), _DTYPES, f"{key}.dtype")]
         changes = {"qmin": low, "qmax": high, **changes}
@@ -44,19 +46,29 @@ def read_changes(value: object, key: str) -> dict[str, Any]:
                 f"{key}.bits must be from {MIN_BITS} to {MAX_BITS}, not {bits}. For float, set {key}=null."
             )
         grid = change(Spec(), changes)
+        if grid.format != "int" and grid.bits != bits:
+            raise ConfigError(f"{key}: the format '{grid.format}' has {grid.bits} bits, not {bits}. Leave bits out.")
         if grid.qmin < grid.qmax and grid.bits > bits:
             raise ConfigError(f"{key}: [{grid.qmin}, {grid.qmax}] does not fit {bits} bits. Give bits or the limits.")
     return changes
 
 
 def gives_grid(changes: Mapping[str, Any]) -> bool:
-    return not changes.keys().isdisjoint(("bits", "qmin", "qmax"))
+    return not changes.keys().isdisjoint(("bits", "qmin", "qmax")) or changes.get("format") in FORMATS
+
+
+def _fixed_by(format: str | None) -> dict[str, Any]:
+    """The keys whose values follow from a number format. Integers leave them all free."""
+    if format not in FORMATS:
+        return {}
+    half = FORMATS[format] // 2
+    return {"qmin": -half, "qmax": half, "mapping": "symmetric", "zero_point_shift": 0.0, "zero_point": 0}
 
 
 def change(spec: Spec, changes: Mapping[str, Any]) -> Spec:
     """`spec` with `changes`, and with what they imply for the keys that they leave out."""
-    implied: dict[str, Any] = {}
-    if "bits" in changes:
+    implied = _fixed_by(changes.get("format"))
+    if "bits" in changes and not implied:
         half = 2 ** (changes["bits"] - 1)
         if changes.get("qmin", spec.qmin) == 0:
             implied.update(qmin=0, qmax=2 * half - 1)
@@ -89,6 +101,12 @@ def check(spec: Spec, part: str, key: str) -> None:
 
 
 def _grid_problem(spec: Spec) -> str | None:
+    for name, value in _fixed_by(spec.format).items():
+        if getattr(spec, name) != value:
+            return (
+                f"format '{spec.format}' has {name}={value}, but another setting or the target asks for "
+                f"{getattr(spec, name)}. Leave that out, or set format=int"
+            )
     limits = f"[{spec.qmin}, {spec.qmax}]"
     if spec.qmin >= spec.qmax:
         return f"qmin ({spec.qmin}) must be less than qmax ({spec.qmax})"

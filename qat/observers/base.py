@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.backends import fused
-from qat.backends.formats import Integers, NumberFormat, ZeroPointDomain
+from qat.backends.formats import Integers, NumberFormat, ZeroPointDomain, format_of
 from qat.config.schema import Mapping, Spec
 from qat.errors import ConfigError, QatError
 from qat.observers.mapping import block_counts, block_extrema, block_nonfinite
@@ -124,7 +124,7 @@ class Observer(RangeModule):
     def from_spec(cls, spec: Spec, **kwargs: Any) -> Self:
         """The observer for `spec`. Stand-alone, channels lie on the first axis, and groups and tokens on the last."""
         block_size = {"group": (spec.group_size or -1,), "token": (-1,)}.get(spec.granularity)
-        return cls(
+        observer = cls(
             qmin=spec.qmin,
             qmax=spec.qmax,
             mapping=spec.mapping,
@@ -134,6 +134,9 @@ class Observer(RangeModule):
             zero_point_shift=spec.zero_point_shift,
             **kwargs,
         )
+        if spec.format != "int":  # the constructor describes only integers
+            observer.format = format_of(spec)
+        return observer
 
     @property
     def qmin(self) -> float:
