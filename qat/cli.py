@@ -15,11 +15,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from qat.app import arguments
+from qat.app.settings import read_settings
+from qat.app.sweep_listener import SweepListener
 from qat.config import get_config
 from qat.config.files import CONF
 from qat.errors import QatError
-from qat.tasks.checks import read_settings
-from qat.tasks.sweep import SweepListener
 
 log = logging.getLogger(__name__)
 

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from qat.config.rules import covers
 from qat.errors import ConfigError, QatError
 from qat.intercept.scopes import scope_of
-from qat.tasks.checks import require_whole
+from qat.tasks.checks import require, require_whole
 
 
 class LowRankUpdate(nn.Module):
@@ -36,8 +37,7 @@ def add_lora(model: nn.Module, rank: int, *, alpha: float | None = None, layers:
         layers: Module patterns, as in a precision's rules. By default, all linear layers but the output head.
     """
     require_whole("The LoRA rank", rank, 1)
-    if alpha is not None and not (isinstance(alpha, int | float) and alpha > 0):
-        raise ConfigError(f"The LoRA alpha must be a number above 0, not {alpha!r}.")
+    require("The LoRA alpha", alpha, PositiveFloat | None, "a number above 0")
     if scope_of(model) is not None:
         raise QatError("This model is already prepared, and its plan knows no adapters. Add them before qat.prepare.")
     if any(isinstance(module, LowRankUpdate) for module in model.modules()):

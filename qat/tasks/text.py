@@ -1,19 +1,20 @@
 """Text for a causal language model, from a file or from `datasets`, cut into sequences of one length."""
 
-import codecs
+import json
 import logging
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from lightning import LightningDataModule
+from pydantic import Field
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from qat.errors import ConfigError
-from qat.tasks.checks import require_whole
+from qat.tasks.checks import require, require_whole
 from qat.tasks.language import import_extra, pretrained_name
 
 log = logging.getLogger(__name__)
@@ -55,8 +56,7 @@ class TextData(LightningDataModule):
         require_whole("data.batch_size", batch_size, 1)
         if max_tokens is not None:
             require_whole("data.max_tokens", max_tokens, sequence_length)
-        if not (isinstance(held_out, float) and 0 < held_out < 0.5):
-            raise ConfigError(f"data.held_out must be a share above 0 and below 0.5, not {held_out!r}.")
+        require("data.held_out", held_out, Annotated[float, Field(gt=0, lt=0.5)], "a share above 0 and below 0.5")
         self.source, self.subset, self.column = str(source), subset, column
         self.files = {split: _existing_file(name, split) for split, name in (("val", val), ("test", test)) if name}
         self.sequence_length, self.batch_size = sequence_length, batch_size
@@ -167,7 +167,7 @@ def _existing_file(name: str, key: str) -> Path:
 def _read_pieces(path: Path) -> Iterator[str]:
     """A file's text in runs of whole lines, whatever its line endings and byte-order mark."""
     with path.open("rb") as raw:
-        encoding = "utf-16" if raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+        encoding = json.detect_encoding(raw.read(4))  # needs only the first bytes, so a corpus is never read whole
     with path.open(encoding=encoding) as file:
         try:
             while lines := file.readlines(_PIECE):

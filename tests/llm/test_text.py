@@ -33,7 +33,9 @@ def write_rows(path, texts, column="text"):
     return path
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-le", "\n")]
+)
 def test_a_file_is_split_in_order_without_overlap(tmp_path, tokenizer, encoding, newline):
     text = "é" + counting_text(20).removeprefix(counting_text(20).split()[0]) + "w1 w2"
     (tmp_path / "a.txt").write_text(text, encoding=encoding, newline=newline)
