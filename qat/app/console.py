@@ -4,7 +4,6 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,14 +51,6 @@ class EpochLines(Callback):
         values = "".join(f"  {name} {float(value):.4g}" for name, value in own[:6])
         total = f"/{trainer.max_epochs}" if (trainer.max_epochs or 0) > 0 else ""
         log.info(f"  epoch {trainer.current_epoch + 1}{total}  step {trainer.global_step}{values}")
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """The first row is the header. The first column is aligned left, the others right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in ruled)
-    return "\n".join("  ".join(line).rstrip() for line in lines)
 
 
 def size(count: float) -> str:

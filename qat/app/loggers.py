@@ -10,6 +10,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger, WandbLogger
 
 from qat.app.job import PHASES, Job, build, is_first_process, parameters_of
+from qat.app.results import Results
 from qat.errors import ConfigError
 
 
@@ -17,6 +18,15 @@ from qat.errors import ConfigError
 class Logs:
     by_phase: dict[str, Logger] = field(default_factory=dict)
     wandb_run: Any = None
+
+    def log_results(self, found: Results) -> None:
+        if self.wandb_run is None:
+            return
+        for stage, figures in found["stages"].items():
+            flat = {f"{part}/{key}": value for part in ("val", "test") for key, value in figures.get(part, {}).items()}
+            flat |= {key: figures[key] for key in ("size_bytes", "sqnr_db") if key in figures}
+            for name in [stage, "final"] if stage == found["final"] else [stage]:
+                self.wandb_run.log({f"results/{name}/{key}": value for key, value in flat.items()})
 
 
 @contextmanager

@@ -29,8 +29,8 @@ def measure(job: Job, module: LightningModule, data: LightningDataModule, steps:
     figures["size_bytes"] = stored_size(module)
     # Lightning hands the module back on the CPU.
     module.to(trainer.strategy.root_device).eval()
-    if simulation_of(module):
-        figures["sqnr_db"] = _output_sqnr(module, steps)
+    if simulation := simulation_of(module):
+        figures["sqnr_db"] = _output_sqnr(module, steps, simulation.quantizers.device)
     return figures
 
 
@@ -55,18 +55,13 @@ def stored_size(module: nn.Module) -> int:
 
 
 @torch.no_grad()
-def _output_sqnr(module: nn.Module, steps: list[list[Call]]) -> float:
+def _output_sqnr(module: nn.Module, steps: list[list[Call]], device: torch.device) -> float:
     """The quantized outputs against those of the same weights in float."""
-    simulation = simulation_of(module)
-    assert simulation is not None
-    metric = SQNR().to(simulation.quantizers.device)
+    metric = SQNR().to(device)
     for calls in steps:
         quantized = tensors_in(replay(module, calls))
-        simulation.enabled = False
-        try:
+        with qat.disabled(module):
             exact = tensors_in(replay(module, calls))
-        finally:
-            simulation.enabled = True
         for preds, target in zip(quantized, exact, strict=False):
             if target.is_floating_point() and preds.shape == target.shape:
                 metric.update(preds, target)

@@ -10,6 +10,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from qat.app import console
 from qat.app.scores import show
 from qat.files import atomic_path
+from qat.tables import table
 
 RESULTS = "results.json"
 
@@ -62,4 +63,4 @@ def describe(results: Results, folder: Path) -> str:
     facts |= {kind: console.short_path(folder / file) for kind, file in results["files"].items()}
     width = max(map(len, facts))
     lines = [f"{key.ljust(width)}  {value}" for key, value in facts.items()]
-    return "\n\n".join(["\n" + console.table(rows), "\n".join(lines), *results["notes"]])
+    return "\n\n".join(["\n" + table(rows), "\n".join(lines), *results["notes"]])

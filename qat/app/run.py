@@ -3,32 +3,27 @@
 import logging
 import os
 import sys
-import warnings
-from difflib import get_close_matches
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning import LightningDataModule, LightningModule
-from lightning.pytorch.strategies import ModelParallelStrategy
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import OmegaConf
 
 import qat
-from qat.app import cache, console, exporting, results
-from qat.app.arguments import RECORD, mentions
-from qat.app.calls import Call, CallRecorder, replay
-from qat.app.checkpoints import Start, load_float_weights, pick_up
-from qat.app.job import PHASES, Job, datamodule, is_first_process, mistakes_in, splits_of
+from qat.app import cache, console, exporting, preflight, results
+from qat.app.arguments import RECORD
+from qat.app.calls import Call, replay
+from qat.app.checkpoints import Start, pick_up
+from qat.app.job import PHASES, Job, is_first_process, mistakes_in
 from qat.app.loggers import Logs, open_logs
 from qat.app.measuring import load_phase, measure
 from qat.app.results import RESULTS, Results
-from qat.app.scores import Headline, evaluate
+from qat.app.scores import Headline
 from qat.app.training import Training
 from qat.backends import backend_name
 from qat.config.files import write_yaml
-from qat.errors import ConfigError, QatError, QatWarning
+from qat.errors import QatError
 from qat.files import atomic_path
 from qat.simulation.core import simulation_of
 from qat.tasks.image_folder import ImageFolder
@@ -46,13 +41,13 @@ def run(job: Job) -> float | None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
 
-    data, module, headline, steps = _try_out(job)
+    data, module, headline, steps = preflight.try_model(job)
     lineage = cache.float_key(job, module, data)
     start = None
     if path := job.settings["ckpt_path"]:
         start = pick_up(job, Path(path).expanduser(), module, lineage)
     if not (start and start.phase == "qat"):
-        _try_precision(job, module, steps[0])
+        preflight.try_precision(job, module, steps[0])
     exporting.check(job, steps)
     key = cache.job_key(job, lineage)
 
@@ -77,72 +72,6 @@ def run(job: Job) -> float | None:
                 log.info(f"To go on from the last checkpoint: qat-train from_run={console.short_path(job.folder)}")
             raise
         return results.score(_conclude(job, data, headline, steps, logs), "final", "val")
-
-
-def _try_out(job: Job) -> tuple[LightningDataModule, LightningModule, Headline, list[list[Call]]]:
-    """Build everything and evaluate a few batches, so that mistakes show now. The batches become example inputs."""
-    strategy = job.trainer().strategy
-    if job.settings["capture"] and (strategy.root_device.type != "cuda" or isinstance(strategy, ModelParallelStrategy)):
-        raise ConfigError("capture=true replays CUDA graphs: it needs a GPU, and does not work with trainer=fsdp.")
-    data = job.data()
-    module = job.module(data)
-    if source := job.settings["float"]["checkpoint"]:
-        load_float_weights(module, source)
-    name = type(module).__name__
-    if not is_overridden("training_step", module):
-        raise ConfigError(f"{name} has no training_step.")
-    if is_overridden("train_dataloader", module) and datamodule(data) and not _chose_data(job):
-        raise ConfigError(f"{name} has loaders of its own. Add data=none to use them, or data=digits for the digits.")
-    if not is_overridden("train_dataloader", datamodule(data) or module):
-        raise ConfigError(
-            f"{type(datamodule(data) or module).__name__} has no train_dataloader. Add one, or set data=."
-        )
-    if not (splits := splits_of(module, data)):
-        raise ConfigError(f"{name} cannot be measured. It needs a validation_step, and its data a val_dataloader.")
-
-    count = job.settings["report_batches"]
-    recorder = CallRecorder(count)
-    trainer = job.evaluator(callbacks=[recorder], limit_val_batches=count, limit_test_batches=count)
-    origin = type(datamodule(data) or module).__name__ + (
-        "" if _chose_data(job) else " (the default: data= is not set)"
-    )
-    with mistakes_in(f"Trying the model on a batch of {origin}"):
-        logged = evaluate(job, trainer, module, data, splits[0])
-    if not any(recorder.steps):
-        raise ConfigError(f"The evaluation step of {name} calls no module with weights, so nothing can be quantized.")
-    return data, module, Headline.choose(job.settings["metric"], logged), [calls for calls in recorder.steps if calls]
-
-
-def _chose_data(job: Job) -> bool:
-    return mentions(job.arguments, "data") or job.settings["data"]["_target_"] != "qat.tasks.data.Digits"
-
-
-def _try_precision(job: Job, module: LightningModule, calls: list[Call]) -> None:
-    """Plan the quantizers now: what does not fit the model would otherwise show only after float training."""
-    if not job.precision.enabled or simulation_of(module):
-        return
-    if unmatched := job.precision.unmatched(name for name, _ in module.named_modules()):
-        raise ConfigError(f"precision: {' '.join(_nearest_modules(pattern, module) for pattern in unmatched)}")
-    try:
-        with warnings.catch_warnings(action="ignore", category=QatWarning):  # the real plan gives them again
-            qat.prepare(module, job.precision, calls, forward=partial(replay, module))
-    except QatError:
-        raise
-    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
-        # Planning also runs in training mode, where a validation batch need not be valid input.
-        log.debug(f"The precision could not be tried on a validation batch: {error}")
-
-
-def _nearest_modules(pattern: str, module: LightningModule) -> str:
-    """A network lies below its LightningModule, so `stem` is most often meant as `network.stem`."""
-    paths = [path for path, part in module.named_modules() if path and next(part.parameters(), None) is not None]
-    meant = [path for path in paths if fnmatchcase(path, f"*.{pattern}")] or get_close_matches(pattern, paths, n=1)
-    hint = f"Did you mean {meant[0]!r}?" if meant else f"Paths include {', '.join(sorted(paths, key=_depth)[:8])}."
-    return f"No module matches {pattern!r}. {hint}"
-
-
-def _depth(path: str) -> int:
-    return path.count(".")
 
 
 def _earlier_attempt(job: Job, key: str) -> Path | None:
@@ -219,7 +148,7 @@ def _conclude(job: Job, data: LightningDataModule, headline: Headline, steps: li
         found["complete"] = exporting.export(job, module, data, steps, found) and "report" in found["files"]
     finally:
         results.write_json(job.folder / RESULTS, found)
-        _log_figures(found, logs)
+        logs.log_results(found)
         log.info(results.describe(found, job.folder))
     return found
 
@@ -247,13 +176,3 @@ def _report(job: Job, module: LightningModule, steps: list[list[Call]], found: R
         log.info(f"\n{report.summary()}")
     if logs.wandb_run is not None:
         report.log_to_wandb(logs.wandb_run)
-
-
-def _log_figures(found: Results, logs: Logs) -> None:
-    if logs.wandb_run is None:
-        return
-    for stage, figures in found["stages"].items():
-        flat = {f"{split}/{name}": value for split in ("val", "test") for name, value in figures.get(split, {}).items()}
-        flat |= {name: figures[name] for name in ("size_bytes", "sqnr_db") if name in figures}
-        for name in [stage, "final"] if stage == found["final"] else [stage]:
-            logs.wandb_run.log({f"results/{name}/{key}": value for key, value in flat.items()})

@@ -15,6 +15,7 @@ from qat.app.results import RESULTS, STAGE_TITLES, Results, read_json, score, sh
 from qat.app.scores import show
 from qat.files import atomic_path
 from qat.report.text import spreadsheet_cell
+from qat.tables import table
 
 ERROR = "error.txt"
 _OVERRIDES = ".hydra/overrides.yaml"
@@ -102,12 +103,12 @@ def _present(rows: list[Row], folder: Path) -> list[str]:
     stages = {**STAGE_TITLES, "exported": "exported"}
     columns = {title: (stage, split) for stage, title in stages.items()} | {f"final {choice}": ("final", choice)}
     columns = {title: at for title, at in columns.items() if any(row.figure(*at)[0] is not None for row in rows)}
-    table = [[f"{split} {name}", "runs", *columns, "size", ""]]
+    lines = [[f"{split} {name}", "runs", *columns, "size", ""]]
     for row in rows:
         own = row.runs[0]["metric"]["name"]
         cells = [show(own, *row.figure(*at)) for at in columns.values()]
         label = row.label if own == name else f"{row.label} ({own})"
-        table.append([label, str(len(row.runs)), *cells, console.size(row.size), "*" * row.best])
+        lines.append([label, str(len(row.runs)), *cells, console.size(row.size), "*" * row.best])
 
     _write_csv(rows, folder / "summary.csv")
     _plot(ranked, name, choice, folder / "summary.png")
@@ -115,7 +116,7 @@ def _present(rows: list[Row], folder: Path) -> list[str]:
     if any(len(row.runs) > 1 for row in rows):
         legend += "\n± one standard deviation over the runs"
     files = "\n".join(console.short_path(folder / file) for file in ("summary.csv", "summary.png"))
-    return ["\n" + console.table(table), legend, files]
+    return ["\n" + table(lines), legend, files]
 
 
 def mark_best(rows: list[Row], split: str, mode: str) -> None:
