@@ -8,6 +8,7 @@ from pathlib import Path
 from threading import Thread
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -214,6 +215,23 @@ def test_training_on_an_image_folder():
     untidy_folder("Fotos (März)")
     folder = ("data=folder", "data.root=Fotos (März)", "data.image_size=16", "data.num_workers=0")
     assert 0 <= train(*SHORT, *folder)["stages"]["qat"]["test"]["accuracy"] <= 1
+
+
+def test_a_timm_model_goes_from_class_folders_to_a_file():
+    for name, colour in {"blue": (0, 0, 200), "green": (0, 200, 0), "red": (200, 0, 0)}.items():
+        for number in range(6):
+            save(f"photos/{name}/{number}.png", colour=tuple(value + 10 * number for value in colour))
+    folder = ("data=folder", "data.root=photos", "data.image_size=32", "data.num_workers=0")
+    results = train(*SHORT, *folder, "model=timm", "model.name=test_resnet", "model.pretrained=false", "export=onnx")
+    assert results["complete"] and results["classes"] == ["blue", "green", "red"]
+
+    images, labels = next(iter(ready(ImageFolder("photos", image_size=32)).test_dataloader()))
+    session = onnxruntime.InferenceSession("run/model.onnx")
+    (logits,) = session.run(None, {session.get_inputs()[0].name: images.numpy()})
+    assert logits.shape == (3, 3)
+    loss = torch.nn.functional.cross_entropy(torch.from_numpy(logits), labels)
+    assert loss == pytest.approx(results["stages"]["exported"]["test"]["loss"], rel=1e-4)
+    assert loss == pytest.approx(results["stages"]["qat"]["test"]["loss"], rel=0.05)
 
 
 @pytest.mark.parametrize(("build", "name"), [(torchvision_model, "squeezenet1_1"), (timm_model, "test_resnet")])

@@ -181,6 +181,24 @@ def test_exporting_a_finished_run(capsys):
     assert "quantized_decomposed" in str(torch.export.load("deploy/net.pt2").graph)
 
 
+def test_the_table_scores_a_pte_file(capsys):
+    import executorch.kernels.quantized  # noqa: F401
+    from executorch.runtime import Runtime
+
+    results = train(*SHORT, "float.steps=60", "data.batch_size=50", "target=xnnpack", "export=pte")
+    (row,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("ExecuTorch  ")]
+    assert f"{100 * accuracy(results, 'exported'):.2f}%" in row
+    assert accuracy(results, "qat") > 0.5  # far from chance, where any file would score alike
+    assert accuracy(results, "exported") == pytest.approx(accuracy(results, "qat"), abs=0.01)
+
+    images, labels = digits_test_split()
+    program = Runtime.get().load_program(Path("run/model.pte"))
+    forward = program.load_method("forward")
+    # The file has a fixed batch size, which divides the 450 images.
+    predicted = torch.cat([forward.execute([batch])[0].argmax(1) for batch in images.split(50)])
+    assert (predicted == labels).float().mean() == pytest.approx(accuracy(results, "exported"))
+
+
 def test_a_missing_extra_gives_the_install_command_and_loses_nothing(capsys, monkeypatch):
     with monkeypatch.context() as patch:
         for name in ("onnx", "onnxscript", "onnxruntime"):
