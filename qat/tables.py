@@ -1,4 +1,4 @@
-"""Tables for a terminal."""
+"""Tables and lists of names, for a terminal."""
 
 from collections.abc import Collection, Sequence
 
@@ -6,6 +6,10 @@ from collections.abc import Collection, Sequence
 def printable(text: str) -> str:
     """A name must not break a line, nor steer the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def some(names: Sequence[str], shown: int = 3) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] | None = None, drop_empty: bool = False) -> str:

@@ -20,6 +20,7 @@ from qat.quantizers.ranges import Quantizer
 from qat.simulation.core import Simulation
 from qat.simulation.evaluation import Evaluation
 from qat.simulation.injection import executing
+from qat.tables import some
 
 _BOUNDARY_SHARE = 0.02  # of a layer's values; if more of them differ, rounding alone is no likely cause
 _NAMED = 4
@@ -74,8 +75,7 @@ class Verification:
         if self.relative_time is not None:
             lines.append(f"The file takes {self.relative_time:.2f} of the float model's time there.")
         if self.float_layers:
-            more = f" and {len(self.float_layers) - _NAMED} more" if len(self.float_layers) > _NAMED else ""
-            lines.append(f"These layers ran in float: {', '.join(self.float_layers[:_NAMED])}{more}.")
+            lines.append(f"These layers ran in float: {some(self.float_layers, _NAMED)}.")
         return "\n".join(lines)
 
 

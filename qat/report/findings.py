@@ -9,7 +9,8 @@ from qat.report import overrides
 from qat.report.bench import Bench
 from qat.report.contents import Finding
 from qat.report.symptoms import POOR_DB, SYMPTOMS, Case, Remedy, Symptom, coarse_grids
-from qat.report.text import counted, some
+from qat.report.text import counted
+from qat.tables import some
 
 _GOOD_DB = 30  # above this, only severe symptoms matter
 _CLEAR_GAIN_DB = 3  # half the noise: no dearer remedy is tried

@@ -24,12 +24,13 @@ from qat.quantizers.weights import WeightQuantizer
 from qat.report import overrides
 from qat.report.bench import float_outputs
 from qat.report.decisions import Decisions
-from qat.report.text import counted, decibels, some
+from qat.report.probes import Sparing
+from qat.report.text import counted, decibels
 from qat.simulation.core import Simulation
-from qat.simulation.evaluation import Evaluation
 from qat.simulation.injection import Run, executing
 from qat.simulation.sites import Site
 from qat.sqnr import sqnr_db
+from qat.tables import some
 
 logger = logging.getLogger("qat")
 
@@ -108,7 +109,7 @@ class Guard:
         return outputs
 
 
-class _Pass(Evaluation):
+class _Pass(Sparing):
     """Eval mode with some tensors spared. It collects the outputs and, if asked, what rounding would do to each."""
 
     def __init__(
@@ -120,22 +121,14 @@ class _Pass(Evaluation):
         outputs: list[Tensor],
         damage: dict[Quantizer, float] | None,
     ) -> None:
-        super().__init__(simulation, scope)
-        self.spared, self.decisions, self.outputs, self.damage = spared, decisions, outputs, damage
+        super().__init__(simulation, scope, spared)
+        self.decisions, self.outputs, self.damage = decisions, outputs, damage
         self.is_loss = scope.is_loss
         self.last_layer: Any = None
 
-    def run_site(
-        self,
-        site: Site,
-        op: ops.Op,
-        function: Callable[..., Any],
-        operands: list[Tensor],
-        args: ops.Args,
-        kwargs: ops.Kwargs,
-    ) -> Any:
+    def run_site(self, site: Site, *call: Any, **named: Any) -> Any:
         with self.decisions.paused():
-            result = super().run_site(site, op, function, operands, args, kwargs)
+            result = super().run_site(site, *call, **named)
         self.last_layer = result if site.weights else self.last_layer
         return result
 
@@ -144,32 +137,12 @@ class _Pass(Evaluation):
             self.outputs += [x.detach().clone() for x in float_outputs(result) or float_outputs(self.last_layer)]
         return result
 
-    def _rounded(self, quantizer: Quantizer, x: Tensor, rounding: Callable[[], Tensor]) -> Tensor:
+    def rounded(self, quantizer: Quantizer, x: Tensor, rounding: Callable[[], Tensor]) -> Tensor:
         if self.damage is not None and quantizer.ready and x.numel():
             # Each value counts alike, as an outlier that has stretched the range would hide the others' loss.
             errors = ((rounding() - x) / x).float().square().nan_to_num(0.0).clamp(max=1)
             self.damage[quantizer] = max(self.damage.get(quantizer, 0.0), float(errors.mean()))
-        return x if quantizer in self.spared else rounding()
-
-    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
-        return self._rounded(quantizer, x, lambda: Evaluation.activation(self, quantizer, x))
-
-    def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self._rounded(quantizer, weight, lambda: Evaluation.weight(self, site, quantizer, weight, bias))
-
-    def resized_weight(self, quantizer: WeightQuantizer, weight: Tensor) -> Tensor:
-        return weight if quantizer in self.spared else super().resized_weight(quantizer, weight)
-
-    def _spares_bias(self, layer: Site) -> bool:
-        return layer.input_grid in self.spared or layer.weights[0][1] in self.spared
-
-    def bias(self, site: Site, bias: Tensor) -> Tensor:
-        return bias if self._spares_bias(site) else super().bias(site, bias)
-
-    def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
-        if site.folded_into is not None and self._spares_bias(site.folded_into):
-            return function(*args, **kwargs)
-        return super().compute(site, op, function, args, kwargs)
+        return super().rounded(quantizer, x, rounding)
 
 
 def _closeness(exact: Tensor, output: Tensor) -> float:

@@ -68,27 +68,35 @@ class OnlySites(Evaluation):
         return function(*args, **kwargs)
 
 
-class _FloatBiases(Evaluation):
-    """A bias's grid comes from both the input's and the weight's, so its rounding is the fault of neither alone."""
+class Sparing(Evaluation):
+    """Leaves the given tensors in float. A bias goes with its input or its weight, since its grid comes from both."""
 
-    def bias(self, site: Site, bias: Tensor) -> Tensor:
-        return bias
+    def __init__(self, simulation: Simulation, scope: Scope, spared: Container[Quantizer | None]) -> None:
+        super().__init__(simulation, scope)
+        self.spared = spared
 
-    def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
-        return function(*args, **kwargs)
+    def rounded(self, quantizer: Quantizer, x: Tensor, rounding: Callable[[], Tensor]) -> Tensor:
+        return x if quantizer in self.spared else rounding()
 
-
-class OnlyWeights(_FloatBiases):
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
-        return x
+        return self.rounded(quantizer, x, lambda: Evaluation.activation(self, quantizer, x))
 
-
-class OnlyActivations(_FloatBiases):
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return weight
+        return self.rounded(quantizer, weight, lambda: Evaluation.weight(self, site, quantizer, weight, bias))
 
     def resized_weight(self, quantizer: WeightQuantizer, weight: Tensor) -> Tensor:
-        return weight
+        return weight if quantizer in self.spared else super().resized_weight(quantizer, weight)
+
+    def _spares_bias(self, layer: Site) -> bool:
+        return layer.input_grid in self.spared or layer.weights[0][1] in self.spared
+
+    def bias(self, site: Site, bias: Tensor) -> Tensor:
+        return bias if self._spares_bias(site) else super().bias(site, bias)
+
+    def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
+        if site.folded_into is not None and self._spares_bias(site.folded_into):
+            return function(*args, **kwargs)
+        return super().compute(site, op, function, args, kwargs)
 
 
 class Recalibration(Calibration):

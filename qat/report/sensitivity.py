@@ -8,7 +8,7 @@ from functools import partial
 from qat.report.bench import Bench
 from qat.report.contents import LayerRow
 from qat.report.coverage import ROOT, module_of
-from qat.report.probes import OnlyActivations, OnlySites, OnlyWeights
+from qat.report.probes import OnlySites, Sparing
 from qat.simulation.core import Simulation
 from qat.simulation.deployed import leaders
 from qat.simulation.sites import Site
@@ -27,8 +27,9 @@ def by_part(bench: Bench) -> dict[str, float]:
     simulation = bench.simulation
     if not 0 < len(simulation.quantizers.weights) < len(simulation.quantizers):
         return {}
-    modes = {"weights": OnlyWeights, "activations": OnlyActivations}
-    found = {part: bench.compare(partial(mode, simulation)) for part, mode in modes.items()}
+    weights = set(simulation.quantizers.weights)
+    others = {"weights": set(simulation.quantizers) - weights, "activations": weights}
+    found = {part: bench.compare(partial(Sparing, simulation, spared=spared)) for part, spared in others.items()}
     return {part: sqnr for part, sqnr in found.items() if sqnr is not None}
 
 

@@ -12,8 +12,9 @@ from qat.report import overrides
 from qat.report.contents import Contents, SiteRow
 from qat.report.sensitivity import sites_by_layer
 from qat.report.statistics import Statistics
-from qat.report.text import counted, decibels, interval, percent, some
+from qat.report.text import counted, decibels, interval, percent
 from qat.simulation.core import Simulation
+from qat.tables import some
 
 _ABSURD = 1e6  # no healthy activation is this large
 _PROBABILITIES = ("softmax", "sigmoid", "exp")  # most of their values are meant to be near zero

@@ -6,12 +6,11 @@ import csv
 import math
 import shlex
 import textwrap
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from qat.report.contents import Contents, Finding, LayerRow, SiteRow
-from qat.tables import printable, table
+from qat.tables import printable, some, table
 
 _WIDTH = 110
 _MANY_ROWS = 80  # beyond this, the findings would scroll out of sight
@@ -54,10 +53,6 @@ def sensitivity(row: LayerRow) -> str:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def some(names: Sequence[str], shown: int = 3) -> str:
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 
 
 def command_line(finding: Finding) -> str:

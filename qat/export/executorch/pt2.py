@@ -76,12 +76,8 @@ class _Decomposed(Emitter):
 
     def dynamic(self, x: Tensor, spec: Spec) -> Tensor | None:
         limits = spec.qmin, spec.qmax, torch.int8
-        if self.delegate != "xnnpack" or (spec.granularity, spec.mapping, *limits[:2]) != (
-            "token",
-            "affine",
-            -128,
-            127,
-        ):
+        is_int8_per_token = (spec.granularity, spec.mapping, spec.qmin, spec.qmax) == ("token", "affine", -128, 127)
+        if self.delegate != "xnnpack" or not is_int8_per_token:
             return None
         grid = ops.choose_qparams_per_token_asymmetric(x, torch.int8)
         return ops.dequantize_per_token(ops.quantize_per_token(x, *grid, *limits), *grid, *limits, torch.float32)

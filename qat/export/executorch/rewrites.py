@@ -38,6 +38,12 @@ def _op(node: fx.Node) -> str:
     return name.partition(".")[0].lstrip("_")
 
 
+def _replace(node: fx.Node, result: fx.Node) -> None:
+    result.meta["val"] = node.meta["val"]
+    node.replace_all_uses_with(result)
+    node.graph.erase_node(node)
+
+
 def drop_checks(graph: fx.Graph) -> None:
     """Remove the assertions that tracing added: they keep float weights alive, and backends do not take them."""
     for node in list(graph.nodes):
@@ -91,9 +97,7 @@ def look_up_codes(graph: fx.Graph) -> None:
                 )
             steps = graph.call_function(aten.sub.Tensor, (in_float(rows(table.all_input_nodes[0])), zero_point))
             result = graph.call_function(aten.mul.Tensor, (steps, scale))
-        result.meta["val"] = node.meta["val"]
-        node.replace_all_uses_with(result)
-        graph.erase_node(node)
+        _replace(node, result)
 
 
 def float_layers(program: ExportedProgram) -> tuple[str, ...]:
@@ -131,9 +135,7 @@ def means_to_pools(graph: fx.Graph) -> None:
             result = graph.call_function(aten.avg_pool2d.default, (source, kernel, kernel))
             if len(after) == 2:
                 result = _reshaped(graph, result, node, [-1, before[1]])
-        result.meta["val"] = node.meta["val"]
-        node.replace_all_uses_with(result)
-        graph.erase_node(node)
+        _replace(node, result)
 
 
 def matmuls_to_bmm(graph: fx.Graph) -> None:
@@ -149,9 +151,7 @@ def matmuls_to_bmm(graph: fx.Graph) -> None:
             ]
             product = graph.call_function(aten.bmm.default, tuple(operands))
             result = _reshaped(graph, product, node, [*left[:-1], right[-1]])
-        result.meta["val"] = node.meta["val"]
-        node.replace_all_uses_with(result)
-        graph.erase_node(node)
+        _replace(node, result)
 
 
 def _reshaped(graph: fx.Graph, value: fx.Node, replaced: fx.Node, shape: list[int]) -> fx.Node:

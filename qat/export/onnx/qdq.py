@@ -112,12 +112,8 @@ def _means_to_pools(graph: ir.Graph) -> None:
             quantized = readers[0].outputs[0]
             flatten = ir.node("Flatten", [None], name=f"{node.name}/flat")
             flat = flatten.outputs[0]
-            flat.name, flat.type, flat.shape, quantized.name = (
-                quantized.name,
-                quantized.type,
-                quantized.shape,
-                flatten.name,
-            )
+            flat.name, flat.type, flat.shape = quantized.name, quantized.type, quantized.shape
+            quantized.name = flatten.name
             readers[0].append(flatten)
             quantized.replace_all_uses_with(flat, replace_graph_outputs=True)
             flatten.replace_input_with(0, quantized)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qat.export.onnx.graph import save
+from qat.export.onnx.nodes import LAYERS
 from qat.export.runner import Runner
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read when it is imported
@@ -18,18 +19,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read when it is imported
 import onnxruntime
 
 CODES = "/codes"  # ends the name of a quantizer's integer result
-_FLOAT_LAYERS = {
-    "Conv",
-    "FusedConv",
-    "ConvTranspose",
-    "Gemm",
-    "FusedGemm",
-    "MatMul",
-    "FusedMatMul",
-    "GRU",
-    "LSTM",
-    "RNN",
-}
+_FLOAT_LAYERS = {*LAYERS, "FusedConv", "FusedGemm", "FusedMatMul", "GRU", "LSTM", "RNN"}
 
 
 def _options() -> onnxruntime.SessionOptions:

@@ -8,7 +8,6 @@ import json
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterable
 from contextlib import redirect_stderr
 from importlib import metadata
 from pathlib import Path
@@ -31,6 +30,7 @@ from qat.simulation.core import Simulation
 from qat.simulation.deployed import DeployedLayer, require_range
 from qat.simulation.injection import executing
 from qat.simulation.sites import Site
+from qat.tables import some
 
 MANIFEST = "qat.json"  # the precision, and the files that the export wrote
 _MAX_BITS = 8
@@ -115,7 +115,7 @@ def _loading_problem(network: Any, folder: Path) -> str | None:
         return f"{type(error).__name__}: {str(error).split('. ')[0]}"
     finally:
         logging.set_verbosity(verbosity)
-    return f"{_some(sorted(report['missing_keys']))} would be missing" if report["missing_keys"] else None
+    return f"{some(sorted(report['missing_keys']), 1)} would be missing" if report["missing_keys"] else None
 
 
 def _files(folder: Path) -> list[str]:
@@ -133,12 +133,7 @@ def _check_replaceable(target: Path) -> None:
     except (OSError, ValueError, KeyError, TypeError):
         ours = set()
     if foreign := [name for name in _files(target) if name not in ours]:
-        raise QatError(f"{target} holds files that no export wrote ({_some(foreign)}). Choose a new or empty folder.")
-
-
-def _some(names: Iterable[str]) -> str:
-    first, *rest = names
-    return f"{first} and {len(rest)} more" if rest else first
+        raise QatError(f"{target} holds files that no export wrote ({some(foreign, 1)}). Choose a new or empty folder.")
 
 
 def _find_network(model: nn.Module) -> Any:
@@ -213,12 +208,12 @@ def _quantize_state(
     notes = []
     if unpacked:
         notes.append(
-            f"The quantized weights of {_some(unpacked)} are stored as floats, since transformers cannot load them "
+            f"The quantized weights of {some(unpacked, 1)} are stored as floats, since transformers cannot load them "
             "packed. The logits are the simulation's, but those layers take as much room as before."
         )
     if shifted:
         notes.append(
-            f"compressed-tensors has no half-step shift, so the levels of {_some(shifted)} take one more bit each. "
+            f"compressed-tensors has no half-step shift, so the levels of {some(shifted, 1)} take one more bit each. "
             "To avoid that, train with weight.zero_point_shift=0 weight.mapping=affine."
         )
     if dtypes := {state[f"{path}.weight_scale"].dtype for path in schemes} - {torch.float32, torch.float64}:
