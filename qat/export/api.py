@@ -30,6 +30,7 @@ from qat.intercept import scopes
 from qat.intercept.recording import untouched
 from qat.simulation.core import Simulation, unwrapped
 from qat.simulation.inputs import require_simulation
+from qat.tables import some
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,9 @@ def export(
         raise QatError("verify takes True or an iterable of batches, not one batch. Pass [batch].")
     if simulation.config.enabled and not simulation.enabled:
         raise QatError("The model is still in its float warm-up. Export it after quantized training has started.")
+    if simulation.disabled_names:
+        names = some(sorted(simulation.disabled_names))
+        raise QatError(f"These quantizers are disabled: {names}. Enable them, or leave them in float with a rule.")
     if isinstance(chosen, WeightsFormat):
         with _writing(path):
             chosen.write(simulation, model, path)

@@ -81,6 +81,9 @@ def _set_up_faults(case: Case) -> Iterator[Finding]:
     if simulation.config.enabled and not simulation.enabled:
         message = "Quantization is switched off, as in a float warm-up. This report shows the model with it on."
         yield _finding("switched_off", [], message, "Use a checkpoint from after schedule.start.")
+    if names := sorted(simulation.disabled_names):
+        message = f"These quantizers are disabled: {some(names)}. This report shows the model with them on."
+        yield _finding("switched_off", names, message, "Enable them, or leave them in float with a rule.")
     for reason, rows in contents.floats_by_reason().items():
         if names := [row["name"] for row in rows if not row["intended"]]:
             message = f"{counted(len(names), 'op')} ran in float by accident: {some(names)}."

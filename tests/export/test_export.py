@@ -160,6 +160,16 @@ def test_models_that_cannot_be_exported(tmp_path):
     assert not path.exists()
 
 
+def test_a_disabled_quantizer_is_refused_and_reported(tmp_path):
+    model = nets.trained("a8w8")
+    qat.quantizers(model)["head.weight"].enabled = False
+    with pytest.raises(qat.QatError, match=r"disabled: head\.weight"):
+        qat.export(model, tmp_path / "net.onnx", nets.held_out(2))
+    assert [(found["kind"], found["names"]) for found in qat.report(model).findings] == [
+        ("switched_off", ["head.weight"])
+    ]
+
+
 def test_a_missing_runtime_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(qat.QatError, match=r"needs onnxruntime.*pip install 'lightning-qat\[onnx\]'"):

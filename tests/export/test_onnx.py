@@ -187,3 +187,23 @@ def test_encodings_and_their_float_model_give_the_simulation(tmp_path):
     assert not entries
     assert nets.steps(model, x, values["output"], "head:linear") <= 1
     assert (run(float_path, x).argmax(1) == model(x).argmax(1)).float().mean() > 0.9
+
+
+class PositionBias(nn.Module):
+    """Attention as in T5. PyTorch's result needs no copy before the view, but the exporter's would."""
+
+    def __init__(self):
+        super().__init__()
+        self.project, self.head = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.bias = nn.Parameter(torch.randn(5, 5, 2))
+
+    def forward(self, x):
+        heads = self.project(x).view(x.shape[0], -1, 2, 4).transpose(1, 2)
+        y = F.scaled_dot_product_attention(heads, heads, heads, self.bias.permute(2, 0, 1).unsqueeze(0), scale=1.0)
+        return self.head(y.transpose(1, 2).contiguous().view(x.shape[0], -1, 8))
+
+
+def test_a_view_of_attention_with_a_position_bias(tmp_path):
+    x = torch.randn(3, 5, 8)
+    model = nets.calibrated(PositionBias(), "a8w8", x)
+    assert_agrees(model, qat.export(model, tmp_path / "net.onnx", x).path, x, "head:linear")
