@@ -2,53 +2,53 @@
 
 from __future__ import annotations
 
-import logging
-import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
-from qat.checkpoint import state
+from qat.checkpoint.position import position_of
 from qat.config import get_config
 from qat.errors import QatError
-from qat.fake_quantize import FakeQuantize
-from qat.intercept.recording import untouched
-from qat.methods.mixed_precision import spend_budget
-from qat.methods.selection import chosen_methods
-from qat.report.guard import Guard
-from qat.simulation import injection
 from qat.simulation.attachment import detach
-from qat.simulation.core import FIRST_BATCHES, Simulation, simulation_of, unwrapped
-from qat.simulation.injection import Run
+from qat.simulation.core import simulation_of, unwrapped
 from qat.simulation.inputs import call_with, require_simulation, runs_on
-from qat.torch_private import BatchNorm
-
-logger = logging.getLogger("qat")
+from qat.training import operations
+from qat.training.phases import under_trainer
+from qat.training.plain import PlainLoop
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def prepare(model: Model, config: Any, example_inputs: Any, *, forward: Callable[[Any], Any] | None = None) -> Model:
+def prepare(
+    model: Model,
+    config: Any,
+    example_inputs: Any,
+    *,
+    forward: Callable[[Any], Any] | None = None,
+    total_steps: int | None = None,
+    steps_per_epoch: int | None = None,
+) -> Model:
     """Give a model its quantizers, in place, and return it.
 
     Args:
         config: A precision's name, a `QuantConfig`, a `DictConfig`, or the path of a YAML file.
         example_inputs: A tensor, a tuple of positional arguments, or a mapping of keyword arguments.
         forward: Called with `example_inputs` in place of the model, for a model that is not run by calling it.
+        total_steps: How often `qat.step` will be called, for the moments of the schedule that are shares of the run.
+        steps_per_epoch: Likewise, for those in epochs.
     """
+    for name, count in (("total_steps", total_steps), ("steps_per_epoch", steps_per_epoch)):
+        if count is not None and (isinstance(count, bool) or not hasattr(count, "__index__") or count < 1):
+            raise QatError(f"{name} is a whole number of optimizer steps, at least 1, not {count!r}.")
     root, config = unwrapped(model), get_config(config)
     run = partial(forward or partial(call_with, root), example_inputs)
-    simulation = injection.inject(root, config, run, chosen_methods)
-    state.add_hooks(simulation)
-    try:
-        simulation.before_ranges(run)
-    except BaseException:
-        detach(simulation)
-        raise
+    with operations.preparing(root, config, run) as simulation:
+        position = position_of(simulation)
+        position.total_steps, position.steps_per_epoch = int(total_steps or 0), int(steps_per_epoch or 0)
+        if root not in under_trainer:
+            PlainLoop(simulation).begin()
     return model
 
 
@@ -60,87 +60,38 @@ def calibrate(model: Model, batches: Iterable[Any], *, forward: Callable[[Any], 
         forward: Called with each batch in place of the model, for loaders that yield labels too.
     """
     root = unwrapped(model)
-    own = [module for module in root.modules() if isinstance(module, FakeQuantize)]
-    simulation = simulation_of(root) if own else require_simulation(root)
-    runs = runs_on(root, batches, forward, "qat.calibrate")
-    kept: list[Run] = []
-    if simulation is not None:
-        runs = _keeping(runs, kept, math.inf if simulation.config.methods.keeps_batches else FIRST_BATCHES)
-    with ExitStack() as stack:
-        for quantizer in own:
-            stack.enter_context(quantizer.calibrating())
-        runs = _keeping_buffers(own, runs) if own else runs
-        if simulation is None or not simulation.config.enabled:
-            for run in runs if own else ():
-                with untouched(root, training=False):
-                    run()
-        else:
-            _note_untrained_norms(simulation)
-            injection.calibrate(simulation, runs if simulation.quantizers.calibrated else _starting(simulation, runs))
-            guard = Guard(simulation, kept[0] if kept else None)
-            if simulation.config.methods.average_bits is not None:
-                spend_budget(simulation, kept)
-            for method in simulation.methods:
-                method.after_calibration(simulation, kept)
-            guard.check()
+    runs, simulation = runs_on(root, batches, forward, "qat.calibrate"), simulation_of(root)
+    if simulation is not None and position_of(simulation).is_stored:
+        PlainLoop.of(simulation).calibrate_on(runs)
+    else:
+        operations.calibrate(root, runs)
     return model
 
 
-def _note_untrained_norms(simulation: Simulation) -> None:
-    variances = [weight.norm.variance for weight in simulation.quantizers.folded if weight.norm]
-    variances = [each for each in variances if isinstance(each.module, BatchNorm) and each.module.training]
-    if variances and all(bool((variance.whole() == 1).all()) for variance in variances):
-        logger.warning(
-            "This model's BatchNorm layers have never been trained, so eval mode shows calibration other values than "
-            "training will see. To train from scratch, leave out qat.calibrate: the first step then sets the ranges."
-        )
-
-
-def _keeping(runs: Iterator[Run], kept: list[Run], count: float) -> Iterator[Run]:
-    for run in runs:
-        if len(kept) < count:
-            kept.append(run)
-        yield run
-
-
-def _starting(simulation: Simulation, runs: Iterator[Run]) -> Iterator[Run]:
-    """The weights may have been trained or loaded since `prepare`, so the methods start again at the first batch."""
-    for number, run in enumerate(runs):
-        if number == 0:
-            simulation.before_ranges(run)
-        yield run
-
-
-def _keeping_buffers(modules: list[FakeQuantize], runs: Iterator[Run]) -> Iterator[Run]:
-    """Calibration puts a model's buffers back after each batch, but what these have observed is to stay."""
-    kept: list[tuple[Tensor, Tensor]] = []
-
-    def run_and_keep(run: Run) -> Any:
-        result = run()
-        kept[:] = [(buffer, buffer.clone()) for module in modules for buffer in module.buffers()]
-        return result
-
-    for run in runs:
-        yield partial(run_and_keep, run)
-        with torch.no_grad():
-            for buffer, value in kept:
-                buffer.copy_(value)
-
-
-def step(model: nn.Module, *, grad_scale: Tensor | float | None = None) -> None:
-    """Move the ranges by what training has seen since the last call. Call it after each `optimizer.step()`.
+def step(
+    model: nn.Module,
+    *,
+    grad_scale: Tensor | float | None = None,
+    batches: Iterable[Any] | None = None,
+    forward: Callable[[Any], Any] | None = None,
+) -> None:
+    """Move the ranges by what training has seen, and advance the schedule. Call it after each `optimizer.step()`.
 
     Args:
         grad_scale: What the loss was multiplied by, as under a `GradScaler`. Only learned ranges use it.
+        batches: Training data, such as the loader, read from its start whenever the schedule calibrates or
+            re-estimates BatchNorm. By default, the first of the batches that `calibrate` was given.
+        forward: As for `calibrate`.
     """
     simulation = simulation_of(model)
-    own = simulation.fake_quantizers if simulation else [m for m in model.modules() if isinstance(m, FakeQuantize)]
-    if simulation is not None and simulation.enabled and simulation.config.methods.average_bits is not None:
-        raise QatError("methods.average_bits chooses the widths in qat.calibrate. Call that before training.")
-    if simulation is not None or not own:
-        require_simulation(model).step(grad_scale)
-    for quantizer in own:
-        quantizer.commit()
+    if isinstance(batches, Tensor | Mapping):
+        raise QatError("qat.step takes an iterable of batches, not one batch. Pass [batch].")
+    if forward is not None and batches is None:
+        raise QatError("qat.step got forward= without the batches= that it is to run.")
+    if simulation is None or simulation.model in under_trainer:
+        operations.step(model, grad_scale)
+    else:
+        PlainLoop.of(simulation).step(grad_scale, batches, forward)
 
 
 def remove(model: Model) -> Model:

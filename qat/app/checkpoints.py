@@ -20,8 +20,8 @@ from qat.checkpoint.files import read
 from qat.config import QuantConfig
 from qat.errors import ConfigError, QatError, QatWarning
 from qat.files import atomic_path
-from qat.integrations.lightning.late_rounding import as_begun
 from qat.simulation.core import simulation_of
+from qat.training.late_rounding import as_begun
 
 log = logging.getLogger(__name__)
 

@@ -1,54 +1,5 @@
-"""Reading checkpoints, and loading them into a model whole or not at all."""
+"""The stored format, and reading and loading checkpoints."""
 
-from __future__ import annotations
+from qat.checkpoint.loading import QuantizedCheckpointMixin, load, stored_config
 
-from collections.abc import Mapping
-from functools import partial
-from typing import Any, TypeVar
-
-from torch import nn
-
-from qat.checkpoint import state
-from qat.checkpoint.files import Source, read
-from qat.checkpoint.models import float_part, load_whole, plan_prefixes, renamed
-from qat.config import QuantConfig
-from qat.errors import QatError
-from qat.simulation.core import unwrapped
-
-__all__ = ["QuantizedCheckpointMixin", "load"]
-
-Model = TypeVar("Model", bound=nn.Module)
-
-
-def load(model: Model, source: Source, *, quantized: bool = True, strict: bool = True) -> Model:
-    """Give a model a checkpoint's weights, quantizers and ranges, and return it. It needs no config.
-
-    If anything is wrong with the checkpoint, the model stays as it was. A float checkpoint gives a float model.
-
-    Args:
-        source: A Lightning checkpoint or a `state_dict`: in memory, or as a torch file, a safetensors file or the
-            folder of a sharded checkpoint.
-        quantized: False takes only the float weights, as when starting again at another precision.
-        strict: Whether the names of the weights must all match, as in `load_state_dict`.
-    """
-    if not isinstance(model, nn.Module):
-        given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
-        raise QatError(f"qat.load takes a model first, not {given}: qat.load(MyModel(...), path).")
-    root = unwrapped(model)
-    stored = renamed(read(source)["state_dict"], root)
-    load_whole(root, stored if quantized else float_part(stored), partial(root.load_state_dict, strict=strict))
-    return model
-
-
-class QuantizedCheckpointMixin(nn.Module):
-    """A base class that makes `load_from_checkpoint` and `load_state_dict` rebuild the quantizers."""
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        load_weights = partial(super().load_state_dict, strict=strict, assign=assign)
-        return load_whole(self, state_dict, load_weights) if plan_prefixes(state_dict) else load_weights(state_dict)
-
-
-def stored_config(source: Source) -> QuantConfig | None:
-    """The config that a checkpoint was quantized with, or None for a float checkpoint."""
-    stored = read(source)["state_dict"]
-    return next((state.stored_config(stored, prefix) for prefix in plan_prefixes(stored)), None)
+__all__ = ["QuantizedCheckpointMixin", "load", "stored_config"]

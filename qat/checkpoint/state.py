@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from qat import torch_private
+from qat.checkpoint.position import position_of
 from qat.config import QuantConfig
 from qat.errors import QatError
 from qat.intercept.dataflow import Dataflow, Node
@@ -29,6 +30,7 @@ MAX_PLAN_BYTES = 64 * 2**20
 PREFIX = "_qat."
 PLAN_KEY = PREFIX + "plan"
 _TENSORS = PREFIX + "state."
+_POSITION = PREFIX + "position"
 _SWITCHES = ("enabled", "frozen")
 
 # Encoding walks the whole plan, and some callbacks ask for a state_dict in every step.
@@ -104,6 +106,8 @@ def _decode(stored: Tensor) -> tuple[QuantConfig, Dataflow, Plan]:
 def entries(simulation: Simulation, prefix: str = "") -> dict[str, Tensor]:
     """What a simulation adds to its model's `state_dict`."""
     switches = {prefix + PREFIX + name: torch.tensor(getattr(simulation, name)) for name in _SWITCHES}
+    if (place := position_of(simulation)).is_stored:
+        switches[prefix + _POSITION] = place.to_tensor(simulation.model)
     return {prefix + PLAN_KEY: _encode(simulation), **switches, **simulation.state.state_dict(prefix=prefix + _TENSORS)}
 
 
@@ -119,6 +123,7 @@ def _load(simulation: Simulation, state: dict[str, Tensor], prefix: str, *_: Any
             simulation.adopt(stored.flow, stored.plan)
             attach(simulation)
         _load_tensors(simulation, state, prefix)
+        position_of(simulation).apply(simulation)
     for key in [key for key in state if key.startswith(prefix + PREFIX)]:
         del state[key]
 
@@ -138,10 +143,11 @@ def _load_tensors(simulation: Simulation, state: Mapping[str, Tensor], prefix: s
         if table.learner is not None:
             table.learner.gradient.zero_()
     simulation.quantizers.read_known()
+    position_of(simulation).load(simulation, state.get(prefix + _POSITION))
 
 
 def build(model: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Simulation:
-    """The runtime that a `state_dict` describes, checked against `model` but not attached to it."""
+    """The simulation that a `state_dict` describes, checked against `model` but not attached to it."""
     config, flow, plan = _decode(state[prefix + PLAN_KEY])
     try:
         # Checked first, so that a damaged plan cannot make us allocate more than the file holds.
@@ -166,7 +172,10 @@ def install(simulation: Simulation) -> None:
 
 
 def add_hooks(simulation: Simulation) -> None:
+    position: Any = position_of(simulation)
+    position.apply(simulation)
     simulation.hooks = [
+        position,
         simulation.model.register_state_dict_post_hook(partial(_save, simulation)),
         torch_private.add_load_hook(simulation.model, partial(_load, simulation)),
     ]

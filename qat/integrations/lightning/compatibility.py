@@ -21,25 +21,21 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from qat.checkpoint import models
 from qat.errors import QatError
 from qat.integrations.lightning import private
+from qat.integrations.lightning.packages import is_a
 
 log = logging.getLogger(__name__)
 
 
 def check_strategy(trainer: Trainer, capture: bool) -> None:
-    if type(trainer).__module__.startswith("pytorch_lightning"):
-        raise QatError(
-            "This trainer comes from the package pytorch_lightning, which cannot be mixed with the package lightning. "
-            "Replace `import pytorch_lightning as pl` by `import lightning.pytorch as pl`; nothing else changes."
-        )
     strategy = trainer.strategy
     name = type(strategy).__name__
-    sharded = isinstance(strategy, strategies.ModelParallelStrategy)
-    if isinstance(strategy, strategies.ModelParallelStrategy) and strategy.device_mesh["tensor_parallel"].size() > 1:
+    sharded = is_a(strategy, strategies.ModelParallelStrategy)
+    if is_a(strategy, strategies.ModelParallelStrategy) and strategy.device_mesh["tensor_parallel"].size() > 1:
         name += " with tensor parallelism"
     elif sharded and capture:
         raise QatError(f"capture=True does not work with {name}. Turn one of them off.")
-    elif not isinstance(strategy, strategies.DeepSpeedStrategy | strategies.SingleDeviceXLAStrategy) and (
-        sharded or isinstance(strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy)
+    elif not is_a(strategy, strategies.DeepSpeedStrategy, strategies.SingleDeviceXLAStrategy) and (
+        sharded or is_a(strategy, strategies.SingleDeviceStrategy, strategies.DDPStrategy)
     ):
         return
     raise QatError(
@@ -50,7 +46,7 @@ def check_strategy(trainer: Trainer, capture: bool) -> None:
 
 def is_tuning(trainer: Trainer) -> bool:
     """Whether a finder will run trial steps in `on_fit_start`. It takes all other callbacks away for those."""
-    return any(isinstance(callback, LearningRateFinder | BatchSizeFinder) for callback in private.callbacks(trainer))
+    return any(is_a(callback, LearningRateFinder, BatchSizeFinder) for callback in private.callbacks(trainer))
 
 
 def go_before_finders(trainer: Any, callback: Callback) -> None:
@@ -65,14 +61,14 @@ def _worst(mode: str) -> torch.Tensor:
 def forget_float_scores(trainer: Trainer) -> None:
     """Float scores are often out of a quantized model's reach, so nothing may go on comparing with them."""
     for callback in private.callbacks(trainer):
-        if isinstance(callback, ModelCheckpoint) and callback.monitor is not None:
+        if is_a(callback, ModelCheckpoint) and callback.monitor is not None:
             if callback.best_model_path:
                 log.info("The float checkpoint %s is kept, but no longer counts as best.", callback.best_model_path)
             callback.best_k_models = {}
             callback.best_model_path = callback.kth_best_model_path = ""
             callback.best_model_score = callback.current_score = None
             callback.kth_value = _worst(callback.mode)
-        elif isinstance(callback, EarlyStopping):
+        elif is_a(callback, EarlyStopping):
             callback.best_score, callback.wait_count = _worst(callback.mode), 0
     for config in trainer.lr_scheduler_configs:
         if isinstance(config.scheduler, ReduceLROnPlateau):
@@ -98,7 +94,7 @@ class EarlyStoppingHold:
 def keep_averages_float(trainer: Trainer) -> None:
     """Averaging callbacks copy the model, but never run the copy. Quantizers in it would only go stale."""
     for callback in private.callbacks(trainer):
-        is_averaging = isinstance(callback, WeightAveraging | StochasticWeightAveraging)
+        is_averaging = is_a(callback, WeightAveraging, StochasticWeightAveraging)
         if is_averaging and (average := private.averaged_model(callback)) is not None:
             models.replace_simulations(average, [])
 

@@ -23,6 +23,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from qat.errors import QatError
 from qat.integrations.lightning import private
+from qat.integrations.lightning.packages import is_a
 from qat.intercept.scopes import is_loss
 from qat.torch_private import BatchNorm
 
@@ -46,6 +47,8 @@ class DryRun:
         self.failures: dict[bool, Exception] = {}  # by the module's `training`
 
     def __call__(self, batch: Any) -> Any:
+        if len(self.failures) == 2:  # so eval mode was not the cause
+            raise self.failures[True]
         module, index = self.trainer.lightning_module, self.indices.get(id(batch), 0)
         finished: set[nn.Module] = set()
         with (
@@ -103,7 +106,7 @@ def _only_lacks_a_loss(error: Exception, finished: set[nn.Module]) -> bool:
 
 
 def _is_model(owner: Any) -> bool:
-    is_part = isinstance(owner, nn.Module) and not isinstance(owner, LightningModule) and not is_loss(owner)
+    is_part = isinstance(owner, nn.Module) and not is_a(owner, LightningModule) and not is_loss(owner)
     return is_part and next(owner.parameters(), None) is not None
 
 
@@ -194,7 +197,7 @@ def _muted(trainer: Trainer) -> Iterator[None]:
     """Turn logging, backward passes, optimizers and schedulers into no-ops."""
     with ExitStack() as stack:
         for module in trainer.lightning_module.modules():
-            if isinstance(module, LightningModule):
+            if is_a(module, LightningModule):
                 for name in ("log", "log_dict", "print", "manual_backward", "clip_gradients"):
                     stack.enter_context(replaced(module, name, _nothing))
         for optimizer in (*trainer.optimizers, *private.wrapped_optimizers(trainer)):

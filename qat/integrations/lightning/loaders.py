@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import copy
-import itertools
-import random
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import data
 
 from qat.integrations.lightning import private
+from qat.integrations.lightning.packages import is_a
+from qat.training.reading import Randomness, first_batches, generators_of, unstarted
 
 # These keep no position of their own: given the random state, a second pass repeats the first.
 _STATELESS_SAMPLERS = (
@@ -47,43 +44,9 @@ def _sampler(loader: Any) -> Any:
     return private.own_sampler(getattr(loader, "sampler", None))
 
 
-def _generators(trainer: Trainer) -> list[torch.Generator]:
+def randomness(trainer: Trainer) -> Randomness:
     owners = [owner for loader in train_loaders(trainer) for owner in (loader, _sampler(loader))]
-    return [owner.generator for owner in owners if isinstance(getattr(owner, "generator", None), torch.Generator)]
-
-
-def random_state(trainer: Trainer) -> dict[str, Any]:
-    """Every random stream that a step draws from, in types that load with `weights_only=True`."""
-    device = trainer.strategy.root_device
-    _, keys, *numpy_rest = np.random.get_state()
-    return {
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-        "python": random.getstate(),
-        "numpy": [np.asarray(keys).tolist(), *numpy_rest],
-        "loaders": [generator.get_state() for generator in _generators(trainer)],
-    }
-
-
-def set_random_state(trainer: Trainer, state: dict[str, Any]) -> None:
-    device = trainer.strategy.root_device
-    torch.set_rng_state(state["torch"])
-    if device.type == "cuda" and state["cuda"] is not None:
-        torch.cuda.set_rng_state(state["cuda"], device)
-    random.setstate(state["python"])
-    keys, position, has_gauss, cached_gauss = state["numpy"]
-    np.random.set_state(("MT19937", keys, position, has_gauss, cached_gauss))
-    for generator, saved in zip(_generators(trainer), state["loaders"], strict=False):
-        generator.set_state(saved)
-
-
-@contextmanager
-def isolated_randomness(trainer: Trainer) -> Iterator[None]:
-    state = random_state(trainer)
-    try:
-        yield
-    finally:
-        set_random_state(trainer, state)
+    return Randomness(trainer.strategy.root_device, generators_of(owners))
 
 
 class _ReadAhead:
@@ -102,26 +65,13 @@ class _ReadAhead:
         return self.waiting.popleft() if self.waiting else next(self.source)
 
 
-def first_batches(loader: Iterable[Any], count: int) -> list[Any]:
-    return list(itertools.islice(_unstarted(loader), count))
-
-
 def first_combined(loaders: Any, count: int) -> list[Any]:
     """The first `count` batches of one loader, or of several combined as Lightning combines them."""
-    if not isinstance(loaders, CombinedLoader):
+    if not is_a(loaders, CombinedLoader):
         loaders = CombinedLoader(loaders, "max_size_cycle")
     twin = copy.copy(loaders)
-    twin.flattened = [_unstarted(loader) for loader in loaders.flattened]
+    twin.flattened = [unstarted(loader) for loader in loaders.flattened]
     return [batch for batch, _, _ in first_batches(twin, count)]
-
-
-def _unstarted(loader: Iterable[Any]) -> Iterable[Any]:
-    if not isinstance(loader, data.DataLoader):
-        return loader
-    # With persistent workers, a second iter() would rewind the iterator that the trainer holds.
-    twin = copy.copy(loader)
-    twin._iterator = None
-    return twin
 
 
 def training_batches(trainer: Trainer, count: int) -> list[Any]:

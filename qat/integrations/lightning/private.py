@@ -14,6 +14,8 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from torch.nn import Module
 
+from qat.integrations.lightning.packages import in_both, is_a
+
 LOGGERS = "_loggers"  # the attribute behind `Trainer.loggers`
 
 
@@ -39,15 +41,19 @@ def averaging_needs_batchnorm(trainer: Trainer) -> bool:
     return trainer.fit_loop._skip_backward
 
 
-def around_return_from_spawn(wrapper: Callable[[Callable[[], None], Trainer, str | None], None]) -> None:
+def spawn_launchers() -> tuple[type, ...]:
+    return in_both(_MultiProcessingLauncher)
+
+
+def around_return_from_spawn(launcher: Any, wrapper: Callable[[Callable[[], None], Trainer, str | None], None]) -> None:
     """Have `wrapper(recover, trainer, weights_path)` take what spawned processes hand back to the main one."""
-    recover = _MultiProcessingLauncher._recover_results_in_main_process
+    recover = launcher._recover_results_in_main_process
 
     @functools.wraps(recover)
-    def wrapped(launcher: Any, output: Any, trainer: Trainer) -> None:
-        wrapper(functools.partial(recover, launcher, output, trainer), trainer, output.weights_path)
+    def wrapped(self: Any, output: Any, trainer: Trainer) -> None:
+        wrapper(functools.partial(recover, self, output, trainer), trainer, output.weights_path)
 
-    _MultiProcessingLauncher._recover_results_in_main_process = wrapped  # type: ignore[method-assign, assignment]
+    launcher._recover_results_in_main_process = wrapped
 
 
 # Data
@@ -86,7 +92,7 @@ def set_loader_positions(combined: Any, positions: list[dict[str, Any]]) -> None
 
 def own_sampler(sampler: Any) -> Any:
     """The user's sampler, which Lightning wraps to deal it among the ranks."""
-    return sampler.dataset._sampler if isinstance(sampler, DistributedSamplerWrapper) else sampler  # type: ignore[attr-defined]
+    return sampler.dataset._sampler if is_a(sampler, DistributedSamplerWrapper) else sampler  # type: ignore[attr-defined]
 
 
 def to_device(trainer: Trainer, batch: Any) -> Any:

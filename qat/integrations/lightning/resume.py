@@ -12,13 +12,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from qat.integrations.lightning import private
-from qat.integrations.lightning.loaders import (
-    isolated_randomness,
-    random_state,
-    replayable,
-    set_random_state,
-    train_loaders,
-)
+from qat.integrations.lightning.loaders import randomness, replayable, train_loaders
 from qat.quantizers.distributed import from_all_ranks
 
 log = logging.getLogger(__name__)
@@ -32,19 +26,19 @@ class Bookmark:
         self._loaded: list[dict[str, Any]] = []
 
     def begin_epoch(self, trainer: Trainer) -> None:
-        self._epoch = {"index": trainer.current_epoch, "random": random_state(trainer)}
+        self._epoch = {"index": trainer.current_epoch, "random": randomness(trainer).state()}
         loaders = train_loaders(trainer)
         has_workers = any(getattr(loader, "num_workers", 0) for loader in loaders)
         if trainer.current_epoch == 0 and has_workers and all(map(replayable, loaders)):
             # Workers drew the first epoch's order before any hook ran. Draw it again, from a state that is on record.
-            with isolated_randomness(trainer):
+            with randomness(trainer).isolated():
                 _rewind(trainer, self._epoch)
 
     def save(self, trainer: Trainer) -> list[dict[str, Any]]:
         """One entry per rank. Every rank must call this."""
         if self._epoch is None:
             return self._loaded
-        own = {"epoch": self._epoch, "random": random_state(trainer), **private.place(trainer)._asdict()}
+        own = {"epoch": self._epoch, "random": randomness(trainer).state(), **private.place(trainer)._asdict()}
         return [own] if trainer.world_size == 1 else from_all_ranks(own)
 
     def load(self, saved: list[dict[str, Any]]) -> None:
@@ -57,7 +51,7 @@ class Bookmark:
             return  # With another number of ranks, the data is dealt differently anyway.
         saved = loaded[trainer.global_rank]
         self._epoch = saved["epoch"]
-        set_random_state(trainer, saved["random"])
+        randomness(trainer).restore(saved["random"])
         if saved["validation_due"]:
             _draw_as_validation_does(trainer)
         loaders = train_loaders(trainer)
@@ -67,7 +61,7 @@ class Bookmark:
             private.start_next_epoch(trainer, saved["epoch"]["index"], saved["inside_batch"])
         elif all(map(replayable, loaders)):
             private.reopen_epoch(trainer, saved["epoch"]["index"])
-            private.fetcher(trainer).iterator = _SkipAhead(trainer, saved["epoch"], random_state(trainer))
+            private.fetcher(trainer).iterator = _SkipAhead(trainer, saved["epoch"], randomness(trainer).state())
 
 
 def _draw_as_validation_does(trainer: Trainer) -> None:
@@ -80,11 +74,11 @@ def _draw_as_validation_does(trainer: Trainer) -> None:
 
 def _rewind(trainer: Trainer, epoch: dict[str, Any]) -> None:
     """Start the loaders as they started in `epoch`."""
-    set_random_state(trainer, epoch["random"])
+    randomness(trainer).restore(epoch["random"])
     iter(private.combined_train_loader(trainer))
     if epoch["index"] == 0:
         # Lightning makes the first epoch's iterator before the epoch starts, and all later ones after.
-        set_random_state(trainer, epoch["random"])
+        randomness(trainer).restore(epoch["random"])
 
 
 class _SkipAhead:
@@ -101,5 +95,5 @@ class _SkipAhead:
         for _ in range(seen):
             next(loaders)
         if seen:
-            set_random_state(self.trainer, self.random)
+            randomness(self.trainer).restore(self.random)
         return next(loaders)

@@ -24,6 +24,7 @@ from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
 from qat.files import atomic_path
 from qat.integrations.lightning import compatibility, private
+from qat.integrations.lightning.packages import in_both, is_a
 from qat.simulation.core import simulation_of
 
 
@@ -48,11 +49,11 @@ class Storage:
         if simulation is not None and checkpoint.get("state_dict"):
             weights = checkpoint["state_dict"]
             weights.update({key: value for key, value in state.entries(simulation).items() if key not in weights})
-        if type(strategy.checkpoint_io) is not TorchCheckpointIO or not _is_local(filepath):
+        if type(strategy.checkpoint_io) not in in_both(TorchCheckpointIO) or not _is_local(filepath):
             save(checkpoint, filepath, storage_options=storage_options)
             return
         # Lightning writes shards in place, and a file by way of the system's temporary folder: across disks, a copy.
-        sharded = isinstance(strategy, ModelParallelStrategy)
+        sharded = is_a(strategy, ModelParallelStrategy)
         with atomic_path(filepath) if strategy.is_global_zero else nullcontext(Path(filepath)) as scratch:
             save(checkpoint, scratch, storage_options=storage_options)  # All ranks write where the first one says.
             if sharded:
@@ -62,7 +63,7 @@ class Storage:
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         load = functools.partial(self._original("load_checkpoint"), checkpoint_path, weights_only=weights_only)
-        if isinstance(self.trainer.strategy, ModelParallelStrategy):
+        if is_a(self.trainer.strategy, ModelParallelStrategy):
             return self._load_sharded(Path(self.trainer.strategy.broadcast(checkpoint_path)), load)
         if not _is_local(checkpoint_path):
             return load()
@@ -75,7 +76,7 @@ class Storage:
             raise
 
     def load_model_state_dict(self, checkpoint: dict[str, Any], strict: bool = True) -> None:
-        if isinstance(self.trainer.strategy, ModelParallelStrategy):
+        if is_a(self.trainer.strategy, ModelParallelStrategy):
             return  # It loads the model together with the file.
         stored = self._wanted(checkpoint["state_dict"])
         load = self._original("load_model_state_dict")
@@ -116,7 +117,7 @@ def _is_local(path: Any) -> bool:
 
 
 @functools.cache
-def bring_quantizers_back_from_spawn(callback_type: type) -> None:
+def bring_quantizers_back_from_spawn(launcher: type, callback_type: type) -> None:
     """After `ddp_spawn`, Lightning loads the trained weights into the main process's model with `strict=False`.
 
     No hook runs in that process, so the quantizers would be dropped in silence. Hence this patch of the launcher's
@@ -133,4 +134,4 @@ def bring_quantizers_back_from_spawn(callback_type: type) -> None:
         if any(True for _ in model.parameters()):
             models.replace_simulations(model, models.build_simulations(model, stored))
 
-    private.around_return_from_spawn(with_quantizers)
+    private.around_return_from_spawn(launcher, with_quantizers)

@@ -22,6 +22,7 @@ from torch.distributed.fsdp import fully_shard
 import qat
 from qat.errors import QatError
 from qat.simulation.core import simulation_of
+from qat.training import operations
 from tests.integrations.lightning.cpu_sync import sync_batchnorm_on_cpu
 from tests.integrations.lightning.support import Classifier, callback, fit, loader, outputs, ranges, snapshot, trainer
 from tests.integrations.lightning.test_modules import Gan
@@ -158,7 +159,7 @@ def plain_loop(folder):
 def collectives(folder):
     """How many `qat.step` issues, for a shallow and a deep model."""
     names = ("all_reduce", "all_gather", "all_gather_into_tensor", "all_gather_object", "broadcast", "barrier")
-    real_step, counts = qat.api.step, []
+    real_step, counts = operations.step, []
 
     def counted(*args, **kwargs):
         with ExitStack() as stack:
@@ -173,7 +174,7 @@ def collectives(folder):
         counts.append(sum(spy.call_count for spy in spies))
 
     found = {}
-    with mock.patch.object(qat.api, "step", counted):
+    with mock.patch.object(operations, "step", counted):
         for engine in (ddp, fsdp):
             for kind in ("histogram", "learned"):
                 for depth in (1, 4):

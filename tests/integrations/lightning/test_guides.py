@@ -15,7 +15,7 @@ def test_the_examples_run():
     for page in ("callback.md", "checkpoints.md"):
         for code in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL):
             exec(compile(code, page, "exec"), names)
-    assert simulation_of(names["net"]).calibrated
+    assert simulation_of(names["net"]).quantizers.calibrated
     assert simulation_of(names["four_bit"]).config.name == "a8w4"
     assert Path("classifier.onnx").stat().st_size > 0
     with torch.no_grad():

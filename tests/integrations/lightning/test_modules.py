@@ -345,20 +345,6 @@ def test_an_unknown_strategy_is_refused_by_name():
         fit(Classifier(), callback(), strategy=Exotic())
 
 
-def test_the_package_pytorch_lightning_is_refused_with_the_way_out():
-    import pytorch_lightning as pl
-
-    class Twin(pl.LightningModule):
-        def training_step(self, batch):
-            return None
-
-        def configure_optimizers(self):
-            return None
-
-    with pytest.raises(QatError, match=r"import lightning\.pytorch as pl"):
-        pl.Trainer(callbacks=[callback()], accelerator="cpu", max_steps=1, barebones=True).fit(Twin(), loader())
-
-
 def test_memory_is_flat_over_2000_steps():
     marks = []
 

@@ -1,4 +1,4 @@
-"""The range statistics that the callback logs."""
+"""The range statistics that a trainer logs."""
 
 from __future__ import annotations
 
