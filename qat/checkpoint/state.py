@@ -32,9 +32,10 @@ PLAN_KEY = PREFIX + "plan"
 _TENSORS = PREFIX + "state."
 _POSITION = PREFIX + "position"
 _SWITCHES = ("enabled", "frozen")
+_NAME_SETS = ("frozen_names", "disabled_names")
 
 # Encoding walks the whole plan, and some callbacks ask for a state_dict in every step.
-_encoded: WeakKeyDictionary[Simulation, tuple[QuantConfig, Plan, bytes]] = WeakKeyDictionary()
+_encoded: WeakKeyDictionary[Simulation, tuple[QuantConfig, Plan, dict[str, list[str]], bytes]] = WeakKeyDictionary()
 
 
 def is_ours(key: str) -> bool:
@@ -43,14 +44,16 @@ def is_ours(key: str) -> bool:
 
 
 def _encode(simulation: Simulation) -> Tensor:
-    config, plan, text = _encoded.get(simulation, (None, None, b""))
-    if config is not simulation.config or plan is not simulation.plan:
+    config, plan, encoded_names, text = _encoded.get(simulation, (None, None, None, b""))
+    names = {key: sorted(getattr(simulation, key)) for key in _NAME_SETS}
+    if config is not simulation.config or plan is not simulation.plan or names != encoded_names:
         document = {
             "version": FORMAT_VERSION,
             # As it will be read back (0 becomes 0.0), so that loading and saving again gives the same bytes.
             "config": QuantConfig.from_dict(simulation.config.to_dict()).to_dict(),
             "dataflow": [asdict(node) for node in simulation.flow.nodes.values()],
             "plan": asdict(simulation.plan),
+            **names,
         }
         text = json.dumps(document, separators=(",", ":")).encode()
         if len(text) > MAX_PLAN_BYTES:
@@ -58,7 +61,7 @@ def _encode(simulation: Simulation) -> Tensor:
                 f"This model's plan takes {len(text)} bytes, and a checkpoint holds at most {MAX_PLAN_BYTES}. "
                 "Quantize a part of the model, with the config's `include`."
             )
-        _encoded[simulation] = (simulation.config, simulation.plan, text)
+        _encoded[simulation] = (simulation.config, simulation.plan, names, text)
     return torch.frombuffer(bytearray(text), dtype=torch.uint8)
 
 
@@ -93,12 +96,13 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     return TypeAdapter(kind).validate_python
 
 
-def _decode(stored: Tensor) -> tuple[QuantConfig, Dataflow, Plan]:
+def _decode(stored: Tensor) -> tuple[QuantConfig, Dataflow, Plan, dict[str, frozenset[str]]]:
     document = _document(stored)
     try:
         flow = Dataflow()
         flow.add(_reader(list[Node])(document["dataflow"]))
-        return QuantConfig.from_dict(document["config"]), flow, _reader(Plan)(document["plan"])
+        names = {key: _reader(frozenset[str])(document.get(key, ())) for key in _NAME_SETS}
+        return QuantConfig.from_dict(document["config"]), flow, _reader(Plan)(document["plan"]), names
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise QatError(f"The stored plan is damaged: {str(error)[:500]}") from error
 
@@ -122,6 +126,7 @@ def _load(simulation: Simulation, state: dict[str, Tensor], prefix: str, *_: Any
             simulation.config = stored.config
             simulation.adopt(stored.flow, stored.plan)
             attach(simulation)
+        vars(simulation).update({key: getattr(stored, key) for key in _NAME_SETS})
         _load_tensors(simulation, state, prefix)
         position_of(simulation).apply(simulation)
     for key in [key for key in state if key.startswith(prefix + PREFIX)]:
@@ -148,12 +153,13 @@ def _load_tensors(simulation: Simulation, state: Mapping[str, Tensor], prefix: s
 
 def build(model: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Simulation:
     """The simulation that a `state_dict` describes, checked against `model` but not attached to it."""
-    config, flow, plan = _decode(state[prefix + PLAN_KEY])
+    config, flow, plan, names = _decode(state[prefix + PLAN_KEY])
     try:
         # Checked first, so that a damaged plan cannot make us allocate more than the file holds.
         if sum(planned.size for planned in plan.quantizers) > sum(map(torch.numel, _tensors(state, prefix).values())):
             raise ValueError("the plan has more ranges than are stored")
         simulation = Simulation(model, config, flow, plan, chosen_methods)
+        vars(simulation).update(names)
         _load_tensors(simulation, state, prefix)
     except QatError:
         raise

@@ -197,3 +197,23 @@ def test_disabled_covers_quantizers_placed_by_hand():
     with qat.disabled(model):
         assert torch.equal(model(5 * X), 5 * X)
     assert levels(model.eval()(5 * X)) <= 256 and model(5 * X).max() < X.max() + 0.1
+
+
+def switches(model):
+    return {name: (handle.frozen, handle.enabled) for name, handle in qat.quantizers(model).items()}
+
+
+def test_copies_and_checkpoints_keep_the_switches():
+    model = quantize(network(), X)
+    before, untouched = copy.deepcopy(model.state_dict()), switches(model)
+    qat.quantizers(model)["conv.weight"].frozen = True
+    qat.quantizers(model)["relu:relu"].enabled = False
+    expected = {**untouched, "conv.weight": (True, True), "relu:relu": (False, False)}
+    prepared, fresh = quantize(network(), X), network()
+    prepared.load_state_dict(model.state_dict())
+    qat.load(fresh, model.state_dict())
+    for other in (copy.deepcopy(model), prepared, fresh):
+        assert switches(other) == expected
+        assert torch.equal(other(X), model(X))
+    model.load_state_dict(before)
+    assert switches(model) == untouched
