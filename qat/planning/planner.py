@@ -39,7 +39,7 @@ def is_skipped(specs: OpSpecs) -> bool:
 
 
 def _same_grid(a: Spec, b: Spec) -> bool:
-    return (a.qmin, a.qmax, a.dynamic, a.granularity) == (b.qmin, b.qmax, b.dynamic, b.granularity)
+    return all(getattr(a, key) == getattr(b, key) for key in ("format", "qmin", "qmax", "dynamic", "granularity"))
 
 
 def weight_block(name: str, layout: Layout, spec: Spec) -> tuple[int, ...] | None:
@@ -121,7 +121,7 @@ class _Planner:
             return specs
         first = specs.input_activation if placed.inputs else None
         if first and not placed.output and self.config.target.float_results_dynamic:
-            first = Spec(first.qmin, first.qmax, granularity="token", dynamic=True)
+            first = Spec(first.qmin, first.qmax, granularity="token", dynamic=True, format=first.format)
         return replace(
             specs, input_activation=first, output_activation=specs.output_activation if placed.output else None
         )
