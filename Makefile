@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint
+.PHONY: train test quick lint
 
 train: .venv/.train
 	$(BIN)/python train.py $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+quick: override ARGS += -m 'not slow'
+quick: test
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
