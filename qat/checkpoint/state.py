@@ -19,7 +19,7 @@ from qat import torch_private
 from qat.checkpoint.position import position_of
 from qat.config import QuantConfig
 from qat.errors import QatError
-from qat.intercept.dataflow import Dataflow, Node
+from qat.intercept.dataflow import Dataflow, ModuleCall, Node
 from qat.methods.selection import chosen_methods
 from qat.planning.plan import Plan
 from qat.simulation.attachment import attach, detach
@@ -52,6 +52,7 @@ def _encode(simulation: Simulation) -> Tensor:
             # As it will be read back (0 becomes 0.0), so that loading and saving again gives the same bytes.
             "config": QuantConfig.from_dict(simulation.config.to_dict()).to_dict(),
             "dataflow": [asdict(node) for node in simulation.flow.nodes.values()],
+            "calls": [asdict(call) for call in simulation.flow.calls] if simulation.flow.numbered else None,
             "plan": asdict(simulation.plan),
             **names,
         }
@@ -99,7 +100,8 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
 def _decode(stored: Tensor) -> tuple[QuantConfig, Dataflow, Plan, dict[str, frozenset[str]]]:
     document = _document(stored)
     try:
-        flow = Dataflow()
+        calls = _reader(list[ModuleCall] | None)(document.get("calls"))
+        flow = Dataflow(calls=calls or [], numbered=calls is not None)
         flow.add(_reader(list[Node])(document["dataflow"]))
         names = {key: _reader(frozenset[str])(document.get(key, ())) for key in _NAME_SETS}
         return QuantConfig.from_dict(document["config"]), flow, _reader(Plan)(document["plan"]), names

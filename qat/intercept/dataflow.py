@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -20,9 +21,34 @@ MAX_OCCURRENCES = 32
 
 
 def split_label(expression: str) -> tuple[str, str]:
-    """An expression, and the labels that follow it where the op is part of a decomposed function."""
+    """An expression, and the labels that follow it: of numbered module calls (^), then of a decomposed function."""
     expression, _, label = expression.partition(" ")
     return expression, label
+
+
+def split_number(expression: str) -> tuple[str, int]:
+    """The text of an expression, and how often its function has that."""
+    found = re.fullmatch(r"(.*)#\d+/(\d+)", expression)
+    return (found[1], int(found[2])) if found else (expression, 1)
+
+
+@dataclass(frozen=True)
+class Line:
+    """An expression in the user's source."""
+
+    expression: str
+    function: str
+    outline: str = ""
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    """One of several lines that call a module."""
+
+    module: str
+    parent: str
+    line: Line
+    number: int
 
 
 @dataclass(frozen=True)
@@ -87,6 +113,16 @@ class Node:
     pole: int | None = None  # the slot in which a zero makes its result or its gradient infinite
     depthwise: bool = False  # a convolution with one filter for each channel
     stands_in: bool = False  # a BatchNorm that runs in place of a module which spells out the same arithmetic
+    outline: str = ""  # of its expression
+
+    @property
+    def line(self) -> Line:
+        return Line(split_label(self.expression)[0], self.function, self.outline)
+
+    @property
+    def steps(self) -> list[str]:
+        """Where it stands in a decomposed function."""
+        return [label for label in split_label(self.expression)[1].split() if not label.startswith("^")]
 
     @property
     def key(self) -> str:
@@ -110,6 +146,16 @@ def _merge(a: Operand, b: Operand) -> Operand:
 @dataclass
 class Dataflow:
     nodes: dict[str, Node] = field(default_factory=dict)  # by key, in the order in which they first ran
+    calls: list[ModuleCall] = field(default_factory=list)
+    numbered: bool = True  # False for a plan of format 1, which told apart by count what now has a number
+
+    def merged(self, others: Iterable[Dataflow]) -> Dataflow:
+        flow = Dataflow(dict(self.nodes), list(self.calls), self.numbered)
+        for other in others:
+            flow.add(other.nodes.values())
+            seen = {(call.module, call.parent, call.line.expression) for call in flow.calls}
+            flow.calls += [call for call in other.calls if (call.module, call.parent, call.line.expression) not in seen]
+        return flow
 
     def add(self, nodes: Iterable[Node]) -> None:
         for node in nodes:

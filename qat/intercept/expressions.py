@@ -1,15 +1,17 @@
-"""Tells ops apart by the expression in the user's source that runs them.
+"""Finds the expression in the user's source that is running an op, or calling a module.
 
 Counting alone confuses the two arms of an `if`, and line numbers change with every edit. The text of the expression
-does neither, and the compiler knows it too.
+does neither, and the compiler knows it too. `matching.py` takes over where the text has changed, or is not there.
 """
 
 from __future__ import annotations
 
+import ast
 import linecache
 import os
 import sys
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType
 
@@ -28,21 +30,14 @@ _LIBRARIES = (
 
 @dataclass(frozen=True)
 class Caller:
-    expression: str = ""  # without white space; empty where PyTorch's own module runs the op
+    text: str = ""  # without white space; empty where PyTorch's own module is the caller, "@" and a place if no source
+    expression: str = ""  # the text and, if its function has it several times, which this is: "x+y#2/3"
     code: CodeType | None = None
+    position: Position = (None, None, None, None)
 
     @property
     def function(self) -> str:
         return "" if self.code is None else self.code.co_qualname
-
-    def neighbours(self, expression: str) -> bool:
-        """Whether `expression` stands in the same function as this call."""
-        if self.code is None:
-            return not expression
-        if not _source(self.code, self.code.co_firstlineno, self.code.co_firstlineno):
-            return expression.startswith("@")
-        last = max(line for _, line, _, _ in self.code.co_positions() if line is not None)
-        return expression in "".join("".join(_source(self.code, self.code.co_firstlineno, last)).split())
 
 
 _LIBRARY = Caller()
@@ -61,20 +56,50 @@ def _classify(code: CodeType) -> tuple[CodeType, Caller | dict[int, Caller]]:
     return _known[id(code)]
 
 
-def _source(code: CodeType, first: int, last: int) -> list[str]:
-    return linecache.getlines(code.co_filename)[first - 1 : last]
-
-
-def _expression(code: CodeType, position: Position) -> str:
+def _text(code: CodeType, position: Position) -> str:
     first, last, start, end = position
     if first is None or last is None:
         return "@"
-    lines = [line.encode() for line in _source(code, first, last)]  # columns count bytes
+    lines = [line.encode() for line in linecache.getlines(code.co_filename)[first - 1 : last]]  # columns count bytes
     if not lines:
         return f"@{first - code.co_firstlineno}:{start}:{end}"
     lines[-1] = lines[-1][:end]
     lines[0] = lines[0][start:]
-    return "".join(b"".join(lines).decode(errors="replace").split())[:MAX_LENGTH]
+    return "".join(b"".join(lines).decode(errors="replace").split())
+
+
+@lru_cache(maxsize=16)
+def _functions(source: str) -> list[ast.FunctionDef | ast.Lambda]:
+    """Outer ones first."""
+    try:
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef | ast.Lambda)]
+    except SyntaxError:  # a notebook's cell with magic commands
+        return []
+
+
+def copies(code: CodeType, position: Position, text: str) -> list[tuple[int | None, int | None]]:
+    """Where each expression with this text ends, in the function around `position`.
+
+    This reads the source, not `code`, of which the compiler makes parts.
+    """
+    line = position[0] or 0
+    functions = _functions("".join(linecache.getlines(code.co_filename)))
+    around = [function for function in functions if function.lineno <= line <= (function.end_lineno or 0)]
+    ends = set()
+    for node in ast.walk(around[-1]) if around else ():
+        if isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp | ast.AugAssign):
+            own = _text(code, (node.lineno, node.end_lineno, node.col_offset, node.end_col_offset))
+            # In a chain of methods over several lines, Python gives each the position from its own name on.
+            if own[:MAX_LENGTH] == text or own.endswith(f".{text}"):
+                ends.add((node.end_lineno, node.end_col_offset))
+    return sorted(ends)
+
+
+def caller_at(code: CodeType, position: Position) -> Caller:
+    text, end = _text(code, position)[:MAX_LENGTH], (position[1], position[3])
+    ends = copies(code, position, text)
+    number = f"#{ends.index(end) + 1}/{len(ends)}" if len(ends) > 1 and end in ends else ""
+    return Caller(text, text + number, code, position)
 
 
 def running(own_frames: int = 1) -> Caller:
@@ -82,26 +107,27 @@ def running(own_frames: int = 1) -> Caller:
     frame: FrameType | None = sys._getframe(1 + own_frames)
     while frame is not None:
         code = frame.f_code
-        sites = (_known.get(id(code)) or _classify(code))[1]
-        if sites is _BOUNDARY:
+        callers = (_known.get(id(code)) or _classify(code))[1]
+        if callers is _BOUNDARY:
             break
-        if isinstance(sites, dict):
-            site = sites.get(frame.f_lasti)
-            if site is None:
+        if isinstance(callers, dict):
+            caller = callers.get(frame.f_lasti)
+            if caller is None:
                 position = next(islice(code.co_positions(), frame.f_lasti // 2, None))
-                site = sites[frame.f_lasti] = Caller(_expression(code, position), code)
-            return site
+                caller = callers[frame.f_lasti] = caller_at(code, position)
+            return caller
         frame = frame.f_back
     return _BOUNDARY
 
 
 @compile_time
-def traced() -> str:
-    """`running().expression` for the code that the compiler is tracing."""
-    for code, position in traced_frames():
-        sites = (_known.get(id(code)) or _classify(code))[1]
-        if sites is _BOUNDARY:
-            break
-        if isinstance(sites, dict):
-            return _expression(code, position)
-    return ""
+def traced(numbered: bool, own_frames: int = 0) -> str | None:
+    """The expression or text of `running()` for the code that the compiler is tracing. None if that began too late."""
+    for code, position in islice(traced_frames(), own_frames, None):
+        callers = (_known.get(id(code)) or _classify(code))[1]
+        if callers is _BOUNDARY:
+            return ""
+        if isinstance(callers, dict):
+            caller = caller_at(code, position)
+            return caller.expression if numbered else caller.text
+    return None

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ from torch import Tensor, nn
 
 from qat import torch_private
 from qat.intercept import attention, expressions, ops
+from qat.intercept.callers import Origin
 from qat.intercept.dataflow import BUFFER, CONSTANT, INPUT, MASK, MAX_OCCURRENCES, PARAMETER, Node, Operand, Statistics
+from qat.intercept.matching import AmbiguousLine, line_of
 from qat.intercept.scopes import Call, Scope, module_path
 
 # The mildest stand-ins for -inf in common use: among a tensor's values, and as the number that fills masked places.
@@ -68,11 +71,13 @@ _UNKNOWN = _Value(frozenset({CONSTANT}))
 class Recorder:
     """Follows float tensors through one run of a model."""
 
-    def __init__(self, model: nn.Module, inside_attention: bool, in_eval: bool) -> None:
+    def __init__(self, model: nn.Module, inside_attention: bool, in_eval: bool, numbered: bool) -> None:
         self.model = model
         self.inside_attention = inside_attention
         self.in_eval = in_eval
+        self.numbered = numbered
         self.nodes: list[Node] = []
+        self.passes: list[dict[str, list[Origin]]] = []  # for each outermost call: the lines that call each module
         self.returned: set[str] = set()
         self._values: dict[int, tuple[weakref.ref[Tensor], _Value, int]] = {}
         self._writes: dict[int, tuple[weakref.ref[Tensor], _Value, int]] = {}
@@ -163,12 +168,21 @@ def _mixed(values: list[_Value]) -> _Value:
     return _Value(frozenset().union(*(v.sources for v in values)), False, any(v.learned for v in values))
 
 
+def _note_call(lines: dict[str, list[Origin]], scope: Scope, parent: Scope, here: expressions.Caller) -> None:
+    origin = parent.path, line_of(here, numbered=True)
+    if not (scope.is_loss or parent.is_loss) and origin not in lines.setdefault(scope.path, []):
+        lines[scope.path].append(origin)
+
+
 class _Recording(Call):
     """The recorder's mode for one outermost call or, without an owner, for the code around those."""
 
     def __init__(self, recorder: Recorder, owner: Any, scope: Scope) -> None:
         super().__init__(owner, scope)
         self.recorder = recorder
+        if recorder.numbered and owner is not None:
+            recorder.passes.append(lines := {})
+            self.note_call = partial(_note_call, lines)
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for tensor in tensors_in([args, kwargs]):
@@ -180,6 +194,9 @@ class _Recording(Call):
     def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         self.recorder.returned |= self.recorder.sources_of(result)
         return result
+
+    def met_ambiguous(self, error: AmbiguousLine) -> None:
+        """The line is noted as a new one."""
 
     def run_opaque(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # It may have no range yet, and must not take one from this pass.
@@ -306,8 +323,8 @@ class _Recording(Call):
             )
             for slot, (value, role) in enumerate(zip(values, roles, strict=True))
         )
-        site = expressions.running()
-        expression = site.expression + self.label
+        line = line_of(expressions.running(), recorder.numbered)
+        expression = line.expression + self.label
         in_place = op.writes_in_place(args, kwargs)
         is_complex = any(tensor.is_complex() for tensor in (*operands, *outputs))
         node = Node(
@@ -317,7 +334,8 @@ class _Recording(Call):
             min(self.count((scope.path, op.kind, expression)), MAX_OCCURRENCES - 1),
             _exact_kind(op, args, kwargs),
             described,
-            function=site.function,
+            function=line.function,
+            outline=line.outline,
             known=known,
             outside=outside,
             loss=scope.is_loss or ops.is_loss(op.kind),

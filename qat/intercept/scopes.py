@@ -15,7 +15,9 @@ from torch.overrides import TorchFunctionMode
 from qat import torch_private
 from qat.errors import QatError
 from qat.intercept import compiling, expressions, ops
+from qat.intercept.callers import Callers
 from qat.intercept.frozen_norms import FrozenNorm
+from qat.intercept.matching import AmbiguousLine
 
 # Gives the mode for one outermost call of a scope's module, or None to run it in float.
 Begin = Callable[["Scope"], "Call | None"]
@@ -35,6 +37,7 @@ class Scope:
         self.synchronized = isinstance(module, nn.SyncBatchNorm)
         self.has_fused_path = isinstance(module, compiling.FUSED_MODULES)
         self.frozen_norm: FrozenNorm | None = None
+        self.callers: Callers | None = None  # if one pass calls it from several lines
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.has_fused_path and torch.compiler.is_dynamo_compiling():
@@ -56,12 +59,14 @@ class Call(TorchFunctionMode):
     shortcuts: ClassVar[dict[type, Callable[..., Tensor | None]]] = {}
     # Runs the outermost module in place of `with call`, as a CUDA graph does. Never set under torch.compile.
     replay: Callable[[Call, Scope, tuple[Any, ...], dict[str, Any]], Any] | None = None
+    # Told of each module that runs inside the outermost one: its scope, its parent's, and the line that calls it.
+    note_call: Callable[[Scope, Scope, expressions.Caller], None] | None = None
 
     def __init__(self, owner: Any, scope: Scope | None) -> None:
         self.owner = owner
         self.scope = scope  # None while suspended
         self.counts: dict[Any, int] = {}
-        self.label = ""  # tells apart the ops inside a decomposed function
+        self.label = ""  # tells apart the ops inside numbered module calls, and in a decomposed function
 
     def run(self, scope: Scope, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
         """Run one op of the table."""
@@ -77,6 +82,10 @@ class Call(TorchFunctionMode):
     def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         """Called after the module has run; returns the call's result."""
         return result
+
+    def met_ambiguous(self, error: AmbiguousLine) -> None:
+        """A mode that can extend the plan goes on."""
+        raise error
 
     def again(self) -> Call:
         """A mode that meets the coming ops as this one is about to, for activation checkpointing."""
@@ -108,10 +117,12 @@ def _run(scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
     outer = current_call()
     if outer is None:
         return _run_outermost(scope, args, kwargs)
-    if (result := _shortcut(outer, scope, args, kwargs)) is not None:
-        return result
-    parent = outer.scope
+    parent, label = outer.scope, outer.label
     try:
+        if (scope.callers or outer.note_call) and parent is not None and outer.owner is scope.owner:
+            outer.label = label + _label_of_call(outer, scope, parent)
+        if (result := _shortcut(outer, scope, args, kwargs)) is not None:
+            return result
         if outer.owner is not scope.owner:
             outer.scope = None
             return _run_outermost(scope, args, kwargs)
@@ -124,7 +135,24 @@ def _run(scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
                 return scope.frozen_norm.run(scope.module, args[0])
         return scope.forward(args, kwargs)
     finally:
-        outer.scope = parent
+        outer.scope, outer.label = parent, label
+
+
+@torch_private.only_inlined
+def _label_of_call(call: Call, scope: Scope, parent: Scope) -> str:
+    if torch.compiler.is_dynamo_compiling() and scope.callers is not None:
+        label = scope.callers.labels.get((parent.path, expressions.traced(True, 2)))  # type: ignore[arg-type]
+        if label is not None:
+            return label
+        torch_private.leave_graph("qat cannot see which line calls a module; run qat.calibrate on such inputs")
+    here = expressions.running(2)
+    if call.note_call is not None:
+        call.note_call(scope, parent, here)
+    try:
+        return "" if scope.callers is None else scope.callers.label(parent.path, here)
+    except AmbiguousLine as error:
+        call.met_ambiguous(error)
+        return ""
 
 
 @torch_private.only_inlined

@@ -10,7 +10,7 @@ from functools import cache
 from qat.config import OpSpecs, QuantConfig, Spec, op_kinds
 from qat.config.rules import Rule
 from qat.errors import ConfigError
-from qat.intercept.dataflow import PARAMETER, Dataflow, Layout, Node, Operand, reachable, split_label
+from qat.intercept.dataflow import PARAMETER, Dataflow, Layout, Node, Operand, reachable, split_number
 from qat.planning.analysis import MASK_REASON, Analysis
 from qat.planning.placement import NO_KERNEL, Placed, Placement
 from qat.planning.plan import Plan, QuantizerPlan, SitePlan, WeightPlan
@@ -105,8 +105,7 @@ class _Planner:
         seen: Counter[str] = Counter()
         names = {}
         for key, node in self.nodes.items():
-            label = split_label(node.expression)[1]
-            stem = f"{node.path}:{label.rpartition(' ')[2] or self._kind(key)}"
+            stem = f"{node.path}:{node.steps[-1] if node.steps else self._kind(key)}"
             names[key] = f"{stem}#{seen[stem] + 1}" if seen[stem] else stem
             seen[stem] += 1
         return names
@@ -327,7 +326,8 @@ class _Planner:
             return operand.tensor
         origins = frozenset(s for s in reachable(operand.sources, self.flow.sources) if s.startswith("#"))
         repeats = operand.direct or node.kind != "matmul"
-        return node.path, node.expression, slot, origins, None if repeats else node.occurrence
+        expression = split_number(node.line.expression)[0], *node.steps
+        return node.path, expression, slot, origins, None if repeats else node.occurrence
 
     def _share(self, grids: Iterable[Hashable | None]) -> None:
         roots = list(dict.fromkeys(self._root(grid) for grid in grids if grid is not None))

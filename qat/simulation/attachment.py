@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from qat import torch_private
-from qat.intercept import frozen_norms, scopes
+from qat.intercept import callers, frozen_norms, scopes
+from qat.intercept.dataflow import Dataflow
 from qat.observers.base import RangeModule
 from qat.simulation.core import Simulation
 from qat.simulation.evaluation import Evaluation
@@ -25,6 +26,7 @@ def attach(simulation: Simulation) -> None:
     simulation.bind()
     scopes.attach(simulation.model, simulation, _begin, opaque=RangeModule)
     stand_in(simulation, frozen_norms.recorded(simulation.flow))
+    tell_callers_apart(simulation, simulation.flow)
     simulation.model.__dict__["_qat"] = simulation
     # The ranges go wherever a quantized op last went, so that moving the network inside a task moves them too.
     paths = {simulation.flow.nodes[site.node].path for site in simulation.plan.sites if site.float_reason is None}
@@ -44,9 +46,19 @@ def detach(simulation: Simulation) -> None:
 
 def stand_in(simulation: Simulation, norms: dict[str, frozen_norms.FrozenNorm]) -> None:
     """Have these modules, and no others, run as the BatchNorm that they spell out."""
-    for module in simulation.model.modules():
-        if (scope := scopes.scope_of(module)) is not None and scope.owner is simulation:
-            scope.frozen_norm = norms.get(scope.path)
+    for scope in _scopes(simulation):
+        scope.frozen_norm = norms.get(scope.path)
+
+
+def tell_callers_apart(simulation: Simulation, flow: Dataflow) -> None:
+    found = callers.recorded(flow)
+    for scope in _scopes(simulation):
+        scope.callers = found.get(scope.path)
+
+
+def _scopes(simulation: Simulation) -> list[scopes.Scope]:
+    found = map(scopes.scope_of, simulation.model.modules())
+    return [scope for scope in found if scope is not None and scope.owner is simulation]
 
 
 def _begin(scope: scopes.Scope) -> scopes.Call | None:

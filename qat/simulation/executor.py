@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from qat import torch_private
 from qat.errors import QatError
 from qat.intercept import attention, expressions, ops
+from qat.intercept.matching import AmbiguousLine
 from qat.intercept.scopes import Call, Scope
 from qat.quantizers.ranges import Parameters, Quantizer
 from qat.quantizers.weights import WeightQuantizer, bias_scale, round_bias, unscale
@@ -83,7 +85,11 @@ class Executor(Call):
                 break
         else:
             return function(*args, **kwargs)
-        expression = expressions.traced() if torch.compiler.is_dynamo_compiling() else expressions.running().expression
+        numbered = self.simulation.flow.numbered
+        if torch.compiler.is_dynamo_compiling():
+            expression = expressions.traced(numbered) or ""
+        else:
+            expression = expressions.running().expression if numbered else expressions.running().text
         key = (scope.path, op.kind, expression + self.label)
         site = self.find(key, scope, op, operands)
         if site is None:
@@ -97,10 +103,11 @@ class Executor(Call):
 
     def find(self, key: tuple[str, str, str], scope: Scope, op: ops.Op, operands: list[Tensor]) -> Site | None:
         table = self.simulation.sites
-        calls = table.by_key.get(key)
-        if calls is None:
+        if key not in table.by_key and key not in table.renamed:
             torch_private.leave_graph("qat met an op that is not in its plan; run qat.calibrate on such inputs")
-            calls = table.admit(key, scope, op, operands)
+            table.admit(key, scope, op, operands)
+        key = table.renamed.get(key, key)
+        calls = table.by_key[key]
         occurrence = self.count(key)
         return calls[occurrence] if occurrence < len(calls) else calls[-1]
 
@@ -227,6 +234,8 @@ class Calibration(Executor):
 
     def find(self, key: tuple[str, str, str], scope: Scope, op: ops.Op, operands: list[Tensor]) -> Site | None:
         table = self.simulation.sites
+        with suppress(AmbiguousLine):
+            key = table.recorded(key)
         site = table.exact(key, self.count(key))
         if site is None:
             table.incomplete = True
@@ -237,6 +246,9 @@ class Calibration(Executor):
         if self.simulation.sites.left_unquantized(self.scope.path, self.counts):
             self.simulation.sites.incomplete = True
         return result
+
+    def met_ambiguous(self, error: AmbiguousLine) -> None:
+        self.simulation.sites.incomplete = True
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         quantizer.observe(x, calibrating=True)

@@ -13,14 +13,14 @@ from torch import nn
 
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
-from qat.intercept import frozen_norms, scopes
-from qat.intercept.dataflow import Dataflow, Node
+from qat.intercept import callers, frozen_norms, scopes
+from qat.intercept.dataflow import Dataflow
 from qat.intercept.recording import Recorder, untouched
 from qat.planning.plan import Plan
 from qat.planning.planner import is_skipped, make_plan, unmatched_tensors
 from qat.quantizers import distributed
 from qat.quantizers.ranges import Quantizer
-from qat.simulation.attachment import attach, detach, stand_in
+from qat.simulation.attachment import attach, detach, stand_in, tell_callers_apart
 from qat.simulation.core import MethodFactory, Simulation
 from qat.simulation.executor import Calibration
 from qat.torch_private import has_forward
@@ -38,23 +38,32 @@ def executing(simulation: Simulation, executor: Callable[[scopes.Scope], scopes.
         simulation.executor = before
 
 
-def _record(simulation: Simulation, run: Run) -> list[Node]:
+def _record(simulation: Simulation, run: Run) -> Dataflow:
     """The ops of one pass in eval mode and one in training mode, which may have branches of its own."""
-    nodes: list[Node] = []
-    failures: dict[str, Exception] = {}
-    for mode in ("eval", "training"):
-        recorder = Recorder(simulation.model, simulation.inside_attention, in_eval=mode == "eval")
-        try:
-            with untouched(simulation.model, mode == "training"), executing(simulation, recorder.begin):
-                nodes += recorder.record(run)
-        except Exception as error:
-            failures[mode] = error
-    if len(failures) == 2:
-        raise failures["eval"]
+    calls = list(simulation.flow.calls)
+    for _ in range(2):  # again if the first round has found modules whose calls need numbers
+        flow = Dataflow(calls=calls, numbered=simulation.flow.numbered)
+        passes: list[dict[str, list[callers.Origin]]] = []
+        failures: dict[str, Exception] = {}
+        for mode in ("eval", "training"):
+            recorder = Recorder(simulation.model, simulation.inside_attention, mode == "eval", flow.numbered)
+            try:
+                with untouched(simulation.model, mode == "training"), executing(simulation, recorder.begin):
+                    flow.add(recorder.record(run))
+                passes += recorder.passes
+            except Exception as error:
+                failures[mode] = error
+        if len(failures) == 2:
+            raise failures["eval"]
+        added = callers.number(calls, passes)
+        if not added:
+            break
+        calls += added
+        tell_callers_apart(simulation, flow)
     for mode, failure in failures.items():  # a detector, for one, trains only with targets
         message = f"The inputs fail in {mode} mode ({failure!r}), so ops that run only there are not planned."
         warnings.warn(message, QatWarning, stacklevel=2)
-    return nodes
+    return flow
 
 
 def _plan(simulation: Simulation, flow: Dataflow) -> Plan:
@@ -109,8 +118,7 @@ def inject(model: nn.Module, config: QuantConfig, run: Run, make_methods: Method
             return simulation
         _check_scripts(model, config)
         stand_in(simulation, frozen_norms.find(scopes.named_scopes(model)))
-        for nodes in distributed.from_all_ranks(_record(simulation, run)):
-            flow.add(nodes)
+        flow = flow.merged(distributed.from_all_ranks(_record(simulation, run)))
         if unmatched := unmatched_tensors(flow, config):
             message = (
                 f"No tensor that its rule could change is named {', '.join(map(repr, unmatched))}. "
@@ -135,6 +143,7 @@ def replan(simulation: Simulation, flow: Dataflow) -> None:
     """Plan again, and keep what is known of the quantizers that stay."""
     old = {quantizer.plan: quantizer for quantizer in simulation.quantizers}
     simulation.adopt(flow, _plan(simulation, flow))
+    tell_callers_apart(simulation, flow)
     for quantizer in simulation.quantizers:
         if quantizer.plan in old:
             quantizer.take_over(old[quantizer.plan])
@@ -164,19 +173,15 @@ def calibrate(simulation: Simulation, runs: Iterable[Run]) -> None:
                 # Without their sites, this batch's values may have gone to other observers.
                 for tensor, before in saved:
                     tensor.copy_(before)
-                flow = Dataflow(dict(simulation.flow.nodes))
-                flow.add(_record(simulation, run))
-                replan(simulation, flow)
+                replan(simulation, simulation.flow.merged([_record(simulation, run)]))
                 extended = True
                 _observe(simulation, run, searched)
         counts, flags = zip(*distributed.from_all_ranks((count, extended)), strict=True)
         if not any(counts):
             raise QatError("qat.calibrate got no batches. Was the iterator already used up?")
         if any(flags) and distributed.is_distributed():
-            flow = Dataflow()
-            for nodes in distributed.from_all_ranks(list(simulation.flow.nodes.values())):
-                flow.add(nodes)
-            replan(simulation, flow)
+            first, *others = distributed.from_all_ranks(simulation.flow)
+            replan(simulation, first.merged(others))
     except BaseException:
         _clear_pending(simulation)
         raise

@@ -74,7 +74,10 @@ def _run(
     with torch_private.without_modes():
         if kind is None or (scope.path, kind) in table.passive:
             return forward(module, args[0])
-        key = scope.path, kind, "" if torch_private.own_parameters(module) else expressions.running(2).expression
+        key = scope.path, kind, ""
+        if not torch_private.own_parameters(module):
+            here = expressions.running(2)
+            key = scope.path, kind, here.expression if table.flow.numbered else here.text
         sites, occurrence = table.by_key.get(key), call.counts.get(key, 0)
         site = (sites[occurrence] if occurrence < len(sites) else sites[-1]) if sites else None
         if site is None or not args[0].is_floating_point():

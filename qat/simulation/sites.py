@@ -12,7 +12,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
 from qat.intercept import expressions, ops
-from qat.intercept.dataflow import MAX_OCCURRENCES, Dataflow, split_label
+from qat.intercept.dataflow import MAX_OCCURRENCES, Dataflow, Line, split_label
+from qat.intercept.matching import Matcher
 from qat.intercept.recording import is_mask
 from qat.intercept.scopes import Scope
 from qat.planning.plan import Plan, SitePlan
@@ -60,7 +61,9 @@ class SiteTable:
         self.all = [Site(site, quantizers) for site in plan.sites]
         # The sites of the first, second, ... time that one expression runs. None stands for an op left in float.
         self.by_key: dict[Key, list[Site | None]] = {}
-        self._functions: dict[Key, str] = {}
+        self._lines: dict[Key, Line] = {}
+        self._matchers: dict[Key, Matcher] = {}
+        self.renamed: dict[Key, Key] = {}  # from the key of an op as the source is now, to the recorded one
         for site in self.all:
             if site.plan.folded_into is not None:
                 site.folded_into = self.all[site.plan.folded_into]
@@ -68,7 +71,7 @@ class SiteTable:
             if node.known and not node.outside:
                 key = (node.path, node.op, node.expression)
                 self.by_key.setdefault(key, []).append(site)
-                self._functions[key] = node.function
+                self._lines[key] = node.line
         self.unplanned: dict[Key, str] = {}  # ops that should be sites but ran in float, and a name for each
         self._borrowed: set[Key] = set()
         self._constant_keys: set[Key] = set()
@@ -83,7 +86,7 @@ class SiteTable:
         self.incomplete = False  # calibration has met an op that is not in the plan
 
     def bind(self, modules: dict[str, nn.Module]) -> None:
-        for path, _, _ in self._functions:
+        for path, _, _ in self._lines:
             if path not in modules:
                 raise QatError(f"The plan names the module {path!r}, which this model lacks. It is another model's.")
         for site in self.all:
@@ -104,30 +107,41 @@ class SiteTable:
             idle = self._idle[scope.path, index] = not (may_be_quantized or is_layer)
         return idle
 
+    def recorded(self, key: Key) -> Key:
+        """The key under which the running op was recorded, which is another once its source has been edited."""
+        if key in self.by_key or key in self.renamed:
+            return self.renamed.get(key, key)
+        path, kind, expression = key
+        label = expression.removeprefix(split_label(expression)[0])
+        if (path, kind, label) not in self._matchers:
+            lines = [line for old, line in self._lines.items() if old == (path, kind, line.expression + label)]
+            self._matchers[path, kind, label] = Matcher(lines, self.flow.numbered, f"{path}:{kind}")
+        old = self._matchers[path, kind, label].match(expressions.running())
+        return key if old is None else self.renamed.setdefault(key, (path, kind, old + label))
+
     def exact(self, key: Key, occurrence: int) -> Site | None:
         """The site planned for this very call, if there is one."""
-        calls = None if key in self._borrowed else self.by_key.get(key) or self._edited(key)
+        calls = None if key in self._borrowed else self.by_key.get(key)
         occurrence = min(occurrence, MAX_OCCURRENCES - 1)
         return calls[occurrence] if calls and occurrence < len(calls) else None
 
-    def admit(self, key: Key, scope: Scope, op: ops.Op, operands: list[Tensor]) -> list[Site | None]:
+    def admit(self, key: Key, scope: Scope, op: ops.Op, operands: list[Tensor]) -> None:
         """Decide, once, what to do with an op that the plan lacks."""
-        calls = self._edited(key)
-        if calls is not None:
-            return calls
+        if self.recorded(key) != key:
+            return
+        calls = None
         path, kind, expression = key
-        planned = [other for other in self._functions if other[:2] == (path, kind)]
+        planned = [other for other in self._lines if other[:2] == (path, kind)]
         if (
             len(planned) == 1
             and is_stateless_leaf(scope.module)
-            and not self._functions[planned[0]].endswith(type(scope.module).__name__ + ".forward")
+            and not self._lines[planned[0]].function.endswith(type(scope.module).__name__ + ".forward")
         ):
             calls = self.by_key[planned[0]]  # the one use of a leaf such as nn.ReLU, reached from another line
         elif not self._is_harmless(key, scope, op, operands):
             self._list_as_float(key, f"{path}:{kind}" + (f" ({expression})" if expression else ""))
         self._borrowed.add(key)
         self.by_key[key] = calls or [None]
-        return self.by_key[key]
 
     def _list_as_float(self, key: Key, name: str) -> None:
         if self.config.strict:
@@ -179,18 +193,6 @@ class SiteTable:
     def ran_in_float(self, key: Key, result: Any) -> None:
         if key in self._constant_keys and isinstance(result, Tensor):
             _constants[view_base(result)] = True
-
-    def _edited(self, key: Key) -> list[Site | None] | None:
-        """The sites of an expression that has been rewritten since the plan was made."""
-        here = expressions.running()
-        for old, function in self._functions.items():
-            if old[:2] == key[:2] and function == here.function and old not in self._borrowed:
-                expression, label = split_label(old[2])
-                if label == split_label(key[2])[1] and not here.neighbours(expression):
-                    self._borrowed.add(old)
-                    self.by_key[key] = self.by_key[old]
-                    return self.by_key[key]
-        return None
 
     def _is_harmless(self, key: Key, scope: Scope, op: ops.Op, operands: list[Tensor]) -> bool:
         specs = self.config.resolve(key[0], op.kind)
