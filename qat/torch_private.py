@@ -46,8 +46,13 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def backward_pass() -> int:
+    """The number of the running backward pass, or -1."""
+    return torch._C._current_graph_task_id()
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass() != -1
 
 
 def is_sharded(tensor: Tensor) -> bool:

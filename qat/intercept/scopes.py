@@ -39,6 +39,10 @@ class Scope:
         self.frozen_norm: FrozenNorm | None = None
         self.callers: Callers | None = None  # if one pass calls it from several lines
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _rebind_recomputation()  # this process may never have prepared a model
+        self.__dict__.update(state)
+
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.has_fused_path and torch.compiler.is_dynamo_compiling():
             return compiling.without_fused_path(self.module, self._forward, args, kwargs)

@@ -22,6 +22,8 @@ from qat.quantizers.weights import WeightQuantizer
 
 logger = logging.getLogger("qat")
 
+_PATIENCE = 8  # steps; some tensors are always zero
+
 
 class Range(NamedTuple):
     spec: Spec
@@ -65,6 +67,7 @@ class QuantizerSet(Sequence[Quantizer]):
         self.launches = Launches()
         self.saw_unknown = False  # a training pass has met a quantizer without a range
         self._unknown = {quantizer.table for quantizer in self if not quantizer.ready}
+        self._waited = 0
         self.stepped = False  # since the last `log_nonfinite`
         self._nonfinite_logged: dict[str, int] = {}
         self._view_multipliers()
@@ -172,6 +175,10 @@ class QuantizerSet(Sequence[Quantizer]):
             torch.distributed.broadcast(self.state.multipliers, 0)
         self.read_weights(observed)
         distributed.reduce([item for table in self.tables for item in table.pending(table in observed, not frozen)])
+        if starting and self._began_on_zeros():
+            observed = [table for table in observed if table.holds_weights]
+            for table in set(self.tables) - set(observed):
+                table.discard_pending()
         for table in self.tables:
             if not frozen:
                 table.learn(0.0 if table.is_held else learning_rate, grad_scale)
@@ -180,6 +187,16 @@ class QuantizerSet(Sequence[Quantizer]):
         if starting:
             self.read_known()
         self.stepped = True
+
+    def _began_on_zeros(self) -> bool:
+        """Whether the first activation has seen nothing else, so that the ranges had better wait for another batch."""
+        first = next((quantizer for quantizer in self if quantizer.table and not quantizer.table.holds_weights), None)
+        if first is None or first.table is None or first.ready or self._waited == _PATIENCE:
+            return False
+        observer = first.table.observer
+        is_empty = bool((observer.pending_min[first.start] == 0) & (observer.pending_max[first.start] == 0))
+        self._waited += is_empty
+        return is_empty
 
     @torch.no_grad()
     def restart_ranges(self) -> None:

@@ -73,12 +73,24 @@ def _begin(scope: scopes.Scope) -> scopes.Call | None:
         observing = not scopes.recomputing()
         if torch.compiler.is_compiling():
             return Training(simulation, scope, observing)
+        if observing:
+            _watch(simulation, training=True)
         call = DirectTraining(simulation, scope, observing)
         call.replay = model.__dict__.get(REPLAY)
         return call
-    if not torch.compiler.is_compiling() and simulation.quantizers.stepped:
-        simulation.quantizers.log_nonfinite()
+    if not torch.compiler.is_compiling():
+        _watch(simulation, training=False)
+        if simulation.quantizers.stepped:
+            simulation.quantizers.log_nonfinite()
     return Evaluation(simulation, scope)
+
+
+def _watch(simulation: Simulation, training: bool) -> None:
+    simulation.watch.has_trained |= training
+    if simulation.watch.is_due(simulation.quantizers.tables, training):
+        is_capturing = simulation.quantizers.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if not is_capturing:
+            simulation.check_ranges()
 
 
 def _move_along(

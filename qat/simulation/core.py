@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qat import torch_private
 from qat.config import QuantConfig
-from qat.errors import QatWarning
+from qat.errors import QatError, QatWarning
 from qat.fake_quantize import FakeQuantize
 from qat.intercept import scopes
 from qat.intercept.dataflow import Dataflow
@@ -21,8 +21,9 @@ from qat.observers.base import RangeModule
 from qat.planning.plan import Plan
 from qat.quantizers.collection import QuantizerSet, State
 from qat.quantizers.weights import WeightQuantizer
-from qat.simulation.nan_watch import NanWatch
+from qat.simulation.range_gradients import RangeGradients
 from qat.simulation.sites import SiteTable
+from qat.simulation.watch import WeightWatch
 
 FIRST_BATCHES = 4
 
@@ -81,6 +82,9 @@ class Simulation:
             self.flow, self.plan = flow, plan
             self.quantizers = QuantizerSet(plan, self._model_device())
             self.sites = SiteTable(plan, flow, self.config, self.quantizers)
+            self.watch = WeightWatch(self.model)
+            learners = [table.learner for table in self.quantizers.tables if table.learner is not None]
+            self.range_gradients = RangeGradients(self.model, learners) if learners else None
             self.bind()
             methods = self._make_methods(self) if self._make_methods else {}
             self.state.methods.update(methods)
@@ -92,7 +96,6 @@ class Simulation:
         modules = dict(scopes.named_scopes(self.model))
         self.sites.bind(modules)
         self.quantizers.bind(modules)
-        self._nan_watch = NanWatch()
         self.fake_quantizers = [module for module in modules.values() if isinstance(module, FakeQuantize)]  # the user's
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -120,6 +123,21 @@ class Simulation:
             method.before_ranges(self, run)
         self.quantizers.read_gains()
 
+    def warn(self, message: str) -> None:
+        if self.config.strict:
+            raise QatError(message)
+        warnings.warn(message, QatWarning, stacklevel=3)
+
+    def check_ranges(self) -> None:
+        """Say so if the weights are no longer those that the ranges were made for. This waits for the device."""
+        stored = [quantizer for quantizer in self.quantizers if quantizer.table and not quantizer.table.is_fixed]
+        if any(quantizer.ready for quantizer in stored) and (moved := self.watch.distance(self.quantizers.tables)):
+            self.warn(
+                f"The weights have changed by {moved:.0%} since the ranges last moved, so those no longer fit. After "
+                "loading or averaging weights, call qat.calibrate. To train, call model.train(), and qat.step(model) "
+                "after each optimizer step."
+            )
+
     @torch.no_grad()
     def step(self, grad_scale: Tensor | float | None = None) -> None:
         """Move the ranges by what the passes since the last step saw."""
@@ -131,7 +149,14 @@ class Simulation:
             self.quantizers.step(self.frozen, self.config.methods.range_lr, grad_scale)
             for method in self.methods:
                 method.after_step(self)
-        if self._nan_watch.has_just_seen_nan(self.model):
+        tables = self.quantizers.tables
+        # In eval mode no pass is observed, so the activations' ranges have stood still.
+        if self.model.training or self.watch.has_trained or self.frozen or all(t.holds_weights for t in tables):
+            self.watch.settle(tables)
+        self.watch.has_trained = False
+        if self.range_gradients is not None:
+            self.range_gradients.last_pass = None
+        if self.watch.has_just_seen_nan():
             first = next(iter(self.quantizers.nonfinite_steps()), None)
             warnings.warn(
                 f"Training has turned the weights NaN or infinite{f', with such values at {first}' if first else ''}. "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,10 @@ from qat.intercept.scopes import Call, Scope
 from qat.quantizers.ranges import Parameters, Quantizer
 from qat.quantizers.weights import WeightQuantizer, bias_scale, round_bias, unscale
 from qat.simulation.core import Simulation
+from qat.simulation.range_gradients import passes_through
 from qat.simulation.sites import Site
+
+_DATA = frozenset({Tensor.data.__get__, Tensor.data.__set__})  # type: ignore[attr-defined]
 
 
 def apply_grid(quantizer: Quantizer, x: Tensor, parameters: Parameters, block: tuple[int, ...] | None) -> Tensor:
@@ -52,6 +55,9 @@ class Executor(Call):
     def bias(self, site: Site, bias: Tensor) -> Tensor:
         return bias
 
+    def may_write(self, tensor: Tensor) -> None:
+        """The model has reached for `tensor.data`, whose writes count no version."""
+
     @torch_private.only_inlined
     def __torch_function__(self, func: Any, types: Any, args: ops.Args = (), kwargs: ops.Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
@@ -64,6 +70,8 @@ class Executor(Call):
                 )
         else:
             index = ops.INDEX.get(func)
+            if index is None and func in _DATA:
+                self.may_write(args[0])
             if (
                 index is not None
                 and self.skips_idle
@@ -177,7 +185,11 @@ class Training(Executor):
     def __init__(self, simulation: Simulation, scope: Scope, observing: bool) -> None:
         super().__init__(simulation, scope)
         self.observing = observing
-        self.moving = not simulation.frozen
+        self.moving = self.learning = not simulation.frozen
+
+    def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.learning and self.simulation.range_gradients is not None and self.scope is not None:
+            self.learning = not passes_through(self.scope.module, [args, kwargs])
 
     def again(self) -> Call:
         twin = super().again()
@@ -186,6 +198,8 @@ class Training(Executor):
         return twin
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+        if self.simulation.range_gradients is not None and self.observing and not torch.compiler.is_compiling():
+            self.simulation.range_gradients.watch(result)
         for method in self.simulation.methods:
             result = method.after_call(self, module, args, kwargs, result)
         return result
@@ -200,7 +214,7 @@ class Training(Executor):
             return apply_own_grid(quantizer, x)
         if observe and self.moving and not quantizer.spec.learned:
             quantizer.observe(x)
-        return apply_grid(quantizer, x, quantizer.parameters(self.moving), quantizer.block)
+        return apply_grid(quantizer, x, quantizer.parameters(self.learning), quantizer.block)
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         return self._quantize(quantizer, x, self.observing) if x.numel() else x
@@ -227,8 +241,11 @@ class Training(Executor):
 class Calibration(Executor):
     """Runs in float, and shows the data to the observers."""
 
-    def __init__(self, simulation: Simulation, scope: Scope, searched: set[Quantizer] | None = None) -> None:
+    def __init__(
+        self, simulation: Simulation, scope: Scope, searched: set[Quantizer] | None = None, known: Container[str] = ()
+    ) -> None:
         super().__init__(simulation, scope)
+        self.known = known  # the quantizers that have seen this batch already
         self.searched = set() if searched is None else searched  # computed weights that earlier batches have shown
         self.disabled = frozenset()
 
@@ -251,7 +268,8 @@ class Calibration(Executor):
         self.simulation.sites.incomplete = True
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
-        quantizer.observe(x, calibrating=True)
+        if quantizer.name not in self.known:
+            quantizer.observe(x, calibrating=True)
         return x
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -83,6 +83,11 @@ class FastTraining(Training):
         self.planned = simulation.quantizers.launches.planned.get(scope.path, {})
         self.used: dict[Member, None] = {}
         self.last_input: _Input | None = None
+        self.written: set[int] = set()  # by id: tensors that may have changed since their group's launch
+
+    def may_write(self, tensor: Tensor) -> None:
+        self.written.add(id(tensor))
+        self.last_input = None
 
     def again(self) -> Call:
         twin = super().again()
@@ -176,7 +181,7 @@ class FastTraining(Training):
             return self.grids[table]
         except KeyError:
             ranges, learner = table.operands, None
-        if self.moving and ranges.gradient is not None:
+        if self.learning and ranges.gradient is not None:
             # The backward pass computes with them again, and a step may come first, as when a GAN trains.
             ranges = ranges._replace(scale=ranges.scale.clone(), offset=ranges.offset.clone())
             learner = table.leaves[0].scale
@@ -221,13 +226,14 @@ class FastTraining(Training):
         """A quantized weight or bias, from the launch that serves its whole group if it has one."""
         is_layer, has_grad = site.plan.kind in _LAYERS, torch.is_grad_enabled()
         dtype = _layer_dtype(tensor) if is_layer else tensor.dtype
-        place = self.planned.get(member) if is_layer and self.grouped else None
+        is_grouped = is_layer and self.grouped and id(tensor) not in self.written
+        place = self.planned.get(member) if is_grouped else None
         group, position = place or (None, 0)
         results = None if group is None else self.results.get((group, dtype, has_grad))
         result = None if results is None else results.of(position, tensor)
         if result is None and fused.kernels_for(tensor) is None:
             return None
-        if is_layer and self.grouped and has_grad:
+        if is_grouped and has_grad:
             self.used[member] = None
         if group is not None and results is None and (results := self._launch(group, dtype)) is not None:
             self.results[group, dtype, has_grad] = results

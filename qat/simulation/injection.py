@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
@@ -23,9 +25,11 @@ from qat.quantizers.ranges import Quantizer
 from qat.simulation.attachment import attach, detach, stand_in, tell_callers_apart
 from qat.simulation.core import MethodFactory, Simulation
 from qat.simulation.executor import Calibration
-from qat.torch_private import has_forward
+from qat.torch_private import has_forward, version
 
 Run = Callable[[], Any]
+
+_REPLAYED = 16  # the batches kept for quantizers that join the plan late
 
 
 @contextmanager
@@ -161,21 +165,28 @@ def calibrate(simulation: Simulation, runs: Iterable[Run]) -> None:
         attach(simulation)  # modules have been swapped in, such as a new head
     simulation.follow()
     simulation.quantizers.read_gains()
+    simulation.watch.forget()
     _clear_pending(simulation)
     extended, count = False, 0
-    searched: set[Quantizer] = set()
+    observe, earlier = _Observation(simulation), deque[Run](maxlen=_REPLAYED)
     try:
         for run in runs:
             count += 1
             pending = [tensor for table in simulation.quantizers.tables for tensor, _ in table.in_calibration.pending()]
             saved = [(tensor, tensor.clone()) for tensor in pending]
-            if not _observe(simulation, run, searched):
+            if not observe(run):
                 # Without their sites, this batch's values may have gone to other observers.
                 for tensor, before in saved:
                     tensor.copy_(before)
+                old = set(simulation.plan.quantizers)
                 replan(simulation, simulation.flow.merged([_record(simulation, run)]))
                 extended = True
-                _observe(simulation, run, searched)
+                # A new quantizer may also lie on the path of the earlier batches.
+                known = {planned.name for planned in simulation.plan.quantizers if planned in old}
+                for again in earlier:
+                    _Observation(simulation)(again, known)
+                observe(run)
+            earlier.append(run)
         counts, flags = zip(*distributed.from_all_ranks((count, extended)), strict=True)
         if not any(counts):
             raise QatError("qat.calibrate got no batches. Was the iterator already used up?")
@@ -189,15 +200,36 @@ def calibrate(simulation: Simulation, runs: Iterable[Run]) -> None:
         simulation.quantizers.restart_ranges()
 
 
-def _observe(simulation: Simulation, run: Run, searched: set[Quantizer]) -> bool:
-    """Whether the plan had every op of this pass."""
-    simulation.sites.incomplete = False
-    with (
-        untouched(simulation.model, training=False),
-        executing(simulation, partial(Calibration, simulation, searched=searched)),
-    ):
-        run()
-    return not simulation.sites.incomplete
+class _Observation:
+    """Shows batches to the observers. Each finds the buffers as the one before left them, as in a stream."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self.simulation = simulation
+        self.searched: set[Quantizer] = set()
+        self.carried: list[tuple[Tensor, Tensor]] = []
+
+    def __call__(self, run: Run, known: Container[str] = ()) -> bool:
+        """Whether the plan had every op of this pass."""
+        try:
+            self._run(run, known)
+        except (IndexError, RuntimeError):
+            if not self.carried:
+                raise
+            self.carried = []  # a cache is full, so a new stream begins
+            self._run(run, known)
+        return not self.simulation.sites.incomplete
+
+    def _run(self, run: Run, known: Container[str]) -> None:
+        simulation = self.simulation
+        simulation.sites.incomplete = False
+        mode = partial(Calibration, simulation, searched=self.searched, known=known)
+        with untouched(simulation.model, training=False), executing(simulation, mode):
+            buffers = [(buffer, version(buffer)) for buffer in simulation.model.buffers() if not is_lazy(buffer)]
+            for buffer, values in self.carried:
+                if buffer.shape == values.shape:
+                    buffer.copy_(values)
+            run()
+            self.carried = [(buffer, buffer.clone()) for buffer, before in buffers if version(buffer) != before]
 
 
 def _clear_pending(simulation: Simulation) -> None:

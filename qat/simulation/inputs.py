@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qat import torch_private
 from qat.errors import QatError
+from qat.intercept.recording import tensors_in
 from qat.simulation.core import Simulation, simulation_of
 
 
@@ -32,7 +34,18 @@ def runs_on(
     """For each batch, a function that runs the model on it."""
     if isinstance(batches, (Tensor, Mapping)):
         raise QatError(f"{caller} takes an iterable of batches, not one batch. Pass [batch].")
-    return (partial(forward or partial(call_with, model), batch) for batch in batches)
+    return (partial(_run_and_restore, forward or partial(call_with, model), batch) for batch in batches)
+
+
+def _run_and_restore(forward: Callable[[Any], Any], batch: Any) -> Any:
+    """A batch may run several times, and is the caller's, so what the model writes to it is undone."""
+    saved = [(tensor, torch_private.version(tensor), tensor.detach().clone()) for tensor in tensors_in(batch)]
+    try:
+        return forward(batch)
+    finally:
+        for tensor, version, values in saved:
+            if torch_private.version(tensor) != version and tensor.shape == values.shape:
+                tensor.data.copy_(values)
 
 
 def require_simulation(model: nn.Module) -> Simulation:
