@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from qat.config import get_config
 from qat.errors import QatError
 from qat.simulation.attachment import detach
 from qat.simulation.core import simulation_of, unwrapped
-from qat.simulation.inputs import call_with, require_simulation, runs_on
+from qat.simulation.inputs import require_simulation, run_on, runs_on
 from qat.training import operations
 from qat.training.phases import under_trainer
 from qat.training.plain import PlainLoop
@@ -43,8 +42,7 @@ def prepare(
         if count is not None and (isinstance(count, bool) or not hasattr(count, "__index__") or count < 1):
             raise QatError(f"{name} is a whole number of optimizer steps, at least 1, not {count!r}.")
     root, config = unwrapped(model), get_config(config)
-    run = partial(forward or partial(call_with, root), example_inputs)
-    with operations.preparing(root, config, run) as simulation:
+    with operations.preparing(root, config, run_on(root, example_inputs, forward)) as simulation:
         position = position_of(simulation)
         position.total_steps, position.steps_per_epoch = int(total_steps or 0), int(steps_per_epoch or 0)
         if root not in under_trainer:

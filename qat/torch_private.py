@@ -190,6 +190,12 @@ def saving_is_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
 
 
+def is_batched(gradient: Tensor) -> bool:
+    """Whether it stands for many gradients at once, as in a vectorized Jacobian."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(gradient) or functorch.is_batchedtensor(gradient)
+
+
 def is_stored(tensor: Tensor) -> bool:
     """Whether a kernel may work on the tensor's memory: it has some, and nothing traces or transforms the ops."""
     return not (

@@ -76,6 +76,15 @@ def _same_order(shape: torch.Size, strides: tuple[int, ...], others: tuple[int, 
     return all(a == b or size == 1 for a, b, size in zip(strides, others, shape, strict=True))
 
 
+def needs_product(grad: Tensor) -> bool:
+    """Whether to give the kernels ones, and multiply by `grad` in PyTorch: to differentiate again, or if batched."""
+    return torch.is_grad_enabled() or (not torch.compiler.is_compiling() and torch_private.is_batched(grad))
+
+
+def ones_for(grad: Tensor) -> Tensor:
+    return torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
+
+
 def gradient_sums(learner: torch.autograd.graph.Node, spec: Spec) -> int:
     """How many of scale and offset the running backward pass learns."""
     if not torch_private.will_reach(learner):
@@ -162,17 +171,17 @@ class _Masked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (kernels, strides, dtype), (mask,) = ctx.layout, getattr(ctx, "kept", None) or ctx.saved_tensors
+        again = needs_product(grad)
         # Zeroing the few clamped elements where they are spares a pass over all the others.
         in_place = (
             ctx.stops_few
+            and not again
             and grad.dtype == dtype
             and type(grad) is Tensor
             and not torch.compiler.is_compiling()
             and ownership.is_unshared(sys.getrefcount(grad), torch_private.references(grad))
         )
-        # A gradient penalty differentiates the result again, and that is linear in `grad`.
-        again = torch.is_grad_enabled()
-        source = laid_out(torch.ones_like(grad) if again else grad, strides)
+        source = laid_out(ones_for(grad) if again else grad, strides)
         result = source if in_place else torch.empty_like(source, dtype=dtype)
         if in_place:
             kernels.zero_masked(result, mask)
@@ -214,8 +223,10 @@ class _Learned(torch.autograd.Function):
         saved = laid_out(ctx.saved_tensors[0], ctx.strides)  # offloading it may have changed its strides
         result = torch.empty_like(saved, dtype=grad.dtype)
         sums = gradient_sums(ctx.next_functions[1][0], ranges.spec)
-        kernels.learned(laid_out(grad, ctx.strides), saved, result, ranges, site, clip, sums)
-        if torch.is_grad_enabled():
+        again = needs_product(grad)
+        if sums or not again:
+            kernels.learned(laid_out(grad, ctx.strides), saved, result, ranges, site, clip, sums)
+        if again:
             kernels.learned(torch.ones_like(result), saved, result, ranges, site, clip, 0)
             result = grad * result
         return result, None, None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qat import torch_private
-from qat.backends.fused import PLAIN_TYPES, gradient_sums, is_dense, laid_out
+from qat.backends.fused import PLAIN_TYPES, gradient_sums, is_dense, laid_out, needs_product, ones_for
 from qat.backends.grid import warn_if_coarse
 from qat.backends.operands import Bias, BiasEntry, BiasTable, Entry, Ranges, Rows, WeightTable
 from qat.errors import QatError
@@ -118,11 +118,12 @@ class _Weights(torch.autograd.Function):
         if not listed.fits(ctx.weights) or not all(weight.data_ptr() for weight in ctx.weights):
             raise QatError("A weight was moved, cast or freed between its forward and backward pass. Run it again.")
         grads = tuple(grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads)
-        results = _weight_gradients(
-            ctx, grads, gradient_sums(ctx.next_functions[0][0], ctx.job[1].spec) if ctx.learns else 0
-        )
-        if torch.is_grad_enabled():  # a gradient penalty differentiates the results again
-            masks = _weight_gradients(ctx, [None if grad is None else torch.ones_like(grad) for grad in grads], 0)
+        sums = gradient_sums(ctx.next_functions[0][0], ctx.job[1].spec) if ctx.learns else 0
+        again = any(map(needs_product, [grad for grad in grads if grad is not None][:1]))
+        if sums or not again:
+            results = _weight_gradients(ctx, grads, sums)
+        if again:
+            masks = _weight_gradients(ctx, [None if grad is None else ones_for(grad) for grad in grads], 0)
             results = [None if grad is None else grad * mask for grad, mask in zip(grads, masks, strict=True)]
         return None, None, *results
 

@@ -86,6 +86,7 @@ def replace_simulations(model: nn.Module, simulations: list[Simulation]) -> None
     for simulation in simulations:
         state.install(simulation)
         simulation.follow()
+        simulation.watch.after_loading()
 
 
 def load_whole(model: nn.Module, stored: StateDict, load_weights: Callable[[StateDict], Any]) -> Any:

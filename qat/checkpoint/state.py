@@ -135,6 +135,10 @@ def _load(simulation: Simulation, state: dict[str, Tensor], prefix: str, *_: Any
         del state[key]
 
 
+def _loaded(simulation: Simulation, *_: Any) -> None:
+    simulation.watch.after_loading()
+
+
 def _tensors(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     start = prefix + _TENSORS
     return {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
@@ -147,9 +151,11 @@ def _load_tensors(simulation: Simulation, state: Mapping[str, Tensor], prefix: s
     for table in simulation.quantizers.tables:
         # What passes have seen since the last step belongs to the state that has just been replaced.
         table.discard_pending()
+        table.offset.round_()  # an average of state_dicts has fractions
         if table.learner is not None:
             table.learner.gradient.zero_()
     simulation.quantizers.read_known()
+    simulation.watch.forget()
     position_of(simulation).load(simulation, state.get(prefix + _POSITION))
 
 
@@ -186,6 +192,7 @@ def add_hooks(simulation: Simulation) -> None:
         position,
         simulation.model.register_state_dict_post_hook(partial(_save, simulation)),
         torch_private.add_load_hook(simulation.model, partial(_load, simulation)),
+        simulation.model.register_load_state_dict_post_hook(partial(_loaded, simulation)),
     ]
 
 

@@ -89,6 +89,7 @@ def export(
     if simulation.disabled_names:
         names = some(sorted(simulation.disabled_names))
         raise QatError(f"These quantizers are disabled: {names}. Enable them, or leave them in float with a rule.")
+    simulation.check_ranges()
     if isinstance(chosen, WeightsFormat):
         with _writing(path):
             chosen.write(simulation, model, path)

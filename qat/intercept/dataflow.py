@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 # "factor" is a weight where it is a constant of the model, and data otherwise. "other" is never quantized.
-Role = Literal["data", "weight", "factor", "bias", "mask", "other"]
+Role = Literal["data", "weight", "factor", "bias", "state", "mask", "other"]
 
 # A source is a node's key, or a leaf: one of these, or one of the prefixes and a name.
 CONSTANT = "#constant"  # made inside the model from no float tensor: a position table, a cast of integers
@@ -107,6 +107,7 @@ class Node:
     rank: int = 0  # of its result
     statistics: Statistics | None = None
     in_eval: bool = False
+    in_training: bool = True
     returned: bool = False  # left an outermost module
     is_result: bool = False  # left the recorded function
     is_complex: bool = False  # reads or gives complex numbers
@@ -136,7 +137,8 @@ class Node:
             shared = tuple(_merge(a, b) for a, b in zip(self.operands, other.operands, strict=False))
             operands = shared + self.operands[len(shared) :] + other.operands[len(shared) :]
         returned, is_result = self.returned or other.returned, self.is_result or other.is_result
-        return replace(base, operands=operands, returned=returned, is_result=is_result)
+        in_training = self.in_training or other.in_training
+        return replace(base, operands=operands, returned=returned, is_result=is_result, in_training=in_training)
 
 
 def _merge(a: Operand, b: Operand) -> Operand:

@@ -31,6 +31,8 @@ class Op:
         if operand.layout != torch.strided:
             return "other"  # sparse, as a graph's adjacency matrix is
         if self.kind == "rnn" and slot >= len(self.roles):
+            if slot == 1 and operand.ndim == 3:
+                return "state"
             return "weight" if operand.ndim == 2 else "other"  # states, weights and biases, in lists of any length
         return self.roles[min(slot, len(self.roles) - 1)]
 

@@ -344,6 +344,7 @@ class _Recording(Call):
             rank=outputs[0].ndim if outputs else 0,
             statistics=self._statistics(args, kwargs) if op is ops.BATCH_NORM else None,
             in_eval=recorder.in_eval,
+            in_training=not recorder.in_eval,
             is_complex=is_complex,
             pole=pole,
             depthwise=op.kind == "conv"

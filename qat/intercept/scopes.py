@@ -234,7 +234,14 @@ def attach(model: nn.Module, owner: Any, begin: Begin, opaque: type[nn.Module]) 
             scope = Scope(owner, begin, path, module, isinstance(module, opaque))
             forward = partial(_run_leaf if torch_private.is_stateless_leaf(module) else _run, scope)
             forward.__dict__.update(__wrapped__=module.forward, __name__="forward")  # keeps the signature
-            module.__dict__.update(forward=forward, _qat_scope=scope)
+            module.__dict__.update(forward=forward, _qat_scope=scope, __prepare_scriptable__=_refuse_script)
+
+
+def _refuse_script() -> None:
+    raise QatError(
+        "TorchScript cannot hold a prepared model's quantizers. Write a file with qat.export, or call qat.remove to "
+        "script the float model."
+    )
 
 
 def detach(model: nn.Module) -> None:
@@ -242,6 +249,7 @@ def detach(model: nn.Module) -> None:
         scope = module.__dict__.pop("_qat_scope", None)
         if scope is None:
             continue
+        module.__dict__.pop("__prepare_scriptable__", None)
         if getattr(module.__dict__.get("forward"), "args", None) != (scope,):
             scope.owner, scope.begin = (
                 object(),

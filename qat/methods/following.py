@@ -47,7 +47,7 @@ class WeightFollowing(Method):
         for weight in _learned(simulation):
             tensor = None if weight.source is None else weight.source.plain()
             if tensor is None:  # only a forward pass sees it, so gradients alone move its range
-                tensor = self.roots[:1]
+                tensor = self.roots[:1]  # this norm marks it, also in checkpoints of format 1
             elif weight.block is None:  # elsewhere the multiplier is a sign
                 tensor = weight.scaled(tensor)
             tensors.append(tensor.detach())
@@ -64,9 +64,11 @@ class WeightFollowing(Method):
     def after_step(self, simulation: Simulation) -> None:
         before, now = self.norms, self._measure(simulation)
         now = now.where(now.isfinite(), before)
-        growth = torch.where((before > 0) & (now > 0), now / before, 1.0)
+        # Sharding or pruning may hide a weight, or show it again, between two steps.
+        is_seen = (before != self.roots[0]) & (now != self.roots[0])
+        growth = torch.where(is_seen & (before > 0) & (now > 0), now / before, 1.0)
         # A range that was taken from zeros clips every later value, and a clipped weight gets no gradient.
-        first_width = torch.where(before == 0, now / self.roots * _DEVIATIONS, 0.0)
+        first_width = torch.where(is_seen & (before == 0), now / self.roots * _DEVIATIONS, 0.0)
         for number, table in enumerate(simulation.quantizers.tables):
             if table.holds_weights and table.learner is not None and not (simulation.frozen or table.is_held):
                 owners = self.get_buffer(f"owners_{number}")

@@ -283,7 +283,9 @@ class _Planner:
             return added, grids
         for slot, operand in enumerate(node.operands):
             is_activation = analysis.is_activation(operand)
-            if slot in weights or operand.role in ("mask", "other") or (operand.role == "bias" and not is_activation):
+            if slot in weights or operand.role in ("mask", "other"):
+                continue
+            if operand.role in ("bias", "state") and not is_activation:
                 continue
             is_table = not (is_activation or analysis.is_parameter(operand) or operand.role == "factor")
             if not weights and (is_table or analysis.is_masked(operand)):

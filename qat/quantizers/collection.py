@@ -180,6 +180,9 @@ class QuantizerSet(Sequence[Quantizer]):
             for table in set(self.tables) - set(observed):
                 table.discard_pending()
         for table in self.tables:
+            if table.is_averaged:
+                table.offset.round_()
+                table.is_averaged = False
             if not frozen:
                 table.learn(0.0 if table.is_held else learning_rate, grad_scale)
             if table in observed:
@@ -199,9 +202,9 @@ class QuantizerSet(Sequence[Quantizer]):
         return is_empty
 
     @torch.no_grad()
-    def restart_ranges(self) -> None:
+    def restart_ranges(self, tables: list[RangeTable]) -> None:
         """Set the ranges from what the observers have just seen, and from the weights as they are."""
-        tables = [table for table in self.tables if not (table.is_fixed or table.is_held)]
+        tables = [table for table in tables if not (table.is_fixed or table.is_held)]
         self.read_weights(tables)
         distributed.reduce([item for table in tables for item in table.in_calibration.pending()])
         for table in tables:

@@ -40,6 +40,7 @@ class RangeTable(RangeModule):
         self.holds_weights = plans[0].weight is not None
         self.is_fixed = spec.scale is not None
         self.is_held = False  # its weights have been put on this very grid, which so must not move
+        self.is_averaged = False  # an average of state_dicts has left fractions in its offsets
         self.shapes = [() if plan.weight is None else plan.weight.scale_shape for plan in plans]
         self.sizes = [plan.size for plan in plans]
         size = sum(self.sizes)
@@ -92,6 +93,10 @@ class RangeTable(RangeModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.make_views()
+
+    def notice_averaging(self) -> None:
+        """This waits for the device."""
+        self.is_averaged = not self.offset.is_meta and bool(self.offset.frac().any())
 
     def pending(self, observed: bool, learned: bool) -> list[tuple[Tensor, Reduction]]:
         """What to reduce over ranks before `commit` and `learn`."""
@@ -169,7 +174,8 @@ class Quantizer:
 
     def parameters(self, learning: bool = False) -> Parameters:
         assert self.table is not None
-        return (self.table.leaves if learning else self.table.views)[self.index]
+        found = (self.table.leaves if learning else self.table.views)[self.index]
+        return Parameters(found.scale, found.offset.round()) if self.table.is_averaged and not learning else found
 
     def block_for(self, x: Tensor) -> tuple[int, ...] | None:
         if self.plan.weight is not None or self.spec.granularity == "tensor" or x.ndim == 0:

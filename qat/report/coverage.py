@@ -57,6 +57,8 @@ def _tensors(
     plan = site.plan
     for _, quantizer in site.inputs:
         yield "input", quantizer, ""
+    if plan.kind == "rnn" and _has_float_state(simulation, plan):
+        yield "input", None, "the initial state stays in float"
     for _, weight in site.weights:
         notes = [weight.name] if len(site.weights) > 1 else []
         notes += ["BatchNorm folded in"] * (weight.norm is not None) + ["int32 bias"] * (site.input_grid is not None)
@@ -68,6 +70,12 @@ def _tensors(
         yield "output", None, _why_float(simulation, plan)
     elif not (site.inputs or site.weights):
         yield "output", None, f"quantized after {simulation.plan.sites[plan.fused_with].name}"
+
+
+def _has_float_state(simulation: Simulation, plan: SitePlan) -> bool:
+    """Whether a recurrent layer runs in float, or takes a packed sequence, beside which no state is quantized."""
+    is_packed = simulation.flow.nodes[plan.node].operands[1].role == "other"
+    return 1 not in plan.inputs and (plan.output is None or is_packed)
 
 
 def _why_float(simulation: Simulation, plan: SitePlan) -> str:

@@ -86,11 +86,10 @@ def _begin(scope: scopes.Scope) -> scopes.Call | None:
 
 
 def _watch(simulation: Simulation, training: bool) -> None:
-    simulation.watch.has_trained |= training
     if simulation.watch.is_due(simulation.quantizers.tables, training):
         is_capturing = simulation.quantizers.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         if not is_capturing:
-            simulation.check_ranges()
+            simulation.check_ranges(training)
 
 
 def _move_along(

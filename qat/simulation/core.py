@@ -24,6 +24,7 @@ from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.range_gradients import RangeGradients
 from qat.simulation.sites import SiteTable
 from qat.simulation.watch import WeightWatch
+from qat.tables import some
 
 FIRST_BATCHES = 4
 
@@ -83,6 +84,8 @@ class Simulation:
             self.quantizers = QuantizerSet(plan, self._model_device())
             self.sites = SiteTable(plan, flow, self.config, self.quantizers)
             self.watch = WeightWatch(self.model)
+            self.eval_only = _eval_only(flow, plan)
+            self.eval_only_lag = False  # steps have changed the weights since those ranges were set
             learners = [table.learner for table in self.quantizers.tables if table.learner is not None]
             self.range_gradients = RangeGradients(self.model, learners) if learners else None
             self.bind()
@@ -128,14 +131,24 @@ class Simulation:
             raise QatError(message)
         warnings.warn(message, QatWarning, stacklevel=3)
 
-    def check_ranges(self) -> None:
+    def check_ranges(self, training: bool = False) -> None:
         """Say so if the weights are no longer those that the ranges were made for. This waits for the device."""
-        stored = [quantizer for quantizer in self.quantizers if quantizer.table and not quantizer.table.is_fixed]
-        if any(quantizer.ready for quantizer in stored) and (moved := self.watch.distance(self.quantizers.tables)):
+        for table in self.quantizers.tables:
+            table.notice_averaging()
+        moved = self.watch.distance(self.quantizers.tables)
+        stored = (q for q in self.quantizers if q.table and not q.table.is_fixed and q.name not in self.frozen_names)
+        if moved and any(quantizer.ready for quantizer in stored):
             self.warn(
-                f"The weights have changed by {moved:.0%} since the ranges last moved, so those no longer fit. After "
-                "loading or averaging weights, call qat.calibrate. To train, call model.train(), and qat.step(model) "
-                "after each optimizer step."
+                f"The weights have changed by {100 * moved:.3g}%, and the ranges have not followed them. After loading "
+                "or averaging weights, call qat.calibrate. To train, call model.train(), and qat.step(model) after "
+                "each optimizer step."
+            )
+        lagging = self.eval_only - self.frozen_names if self.eval_only_lag and not training else ()
+        if lagging:
+            self.eval_only_lag = False
+            self.warn(
+                f"Only eval mode reaches {some(sorted(lagging))}, so training has not moved its range. Give qat.prepare "
+                "total_steps=, so that the last step measures it, or call qat.calibrate."
             )
 
     @torch.no_grad()
@@ -149,14 +162,12 @@ class Simulation:
             self.quantizers.step(self.frozen, self.config.methods.range_lr, grad_scale)
             for method in self.methods:
                 method.after_step(self)
-        tables = self.quantizers.tables
-        # In eval mode no pass is observed, so the activations' ranges have stood still.
-        if self.model.training or self.watch.has_trained or self.frozen or all(t.holds_weights for t in tables):
-            self.watch.settle(tables)
-        self.watch.has_trained = False
+        self.eval_only_lag = bool(self.eval_only)
         if self.range_gradients is not None:
             self.range_gradients.last_pass = None
-        if self.watch.has_just_seen_nan():
+        # In eval mode no pass is observed or learned from, so those ranges stand still.
+        reads_weights = all(table.holds_weights and table.learner is None for table in self.quantizers.tables)
+        if self.watch.after_step(self.model.training or self.frozen or reads_weights):
             first = next(iter(self.quantizers.nonfinite_steps()), None)
             warnings.warn(
                 f"Training has turned the weights NaN or infinite{f', with such values at {first}' if first else ''}. "
@@ -165,6 +176,17 @@ class Simulation:
                 QatWarning,
                 stacklevel=4,
             )
+
+
+def _eval_only(flow: Dataflow, plan: Plan) -> frozenset[str]:
+    """The stored ranges of activations that no training pass reaches."""
+    sites = [site for site in plan.sites if flow.nodes[site.node].in_training]
+    trained = {index for site in sites for index in (*site.inputs.values(), site.output)}
+    return frozenset(
+        planned.name
+        for index, planned in enumerate(plan.quantizers if sites else ())  # a detector trains only with targets
+        if index not in trained and planned.weight is None and planned.spec.scale is None and not planned.spec.dynamic
+    )
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

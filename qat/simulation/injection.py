@@ -197,7 +197,21 @@ def calibrate(simulation: Simulation, runs: Iterable[Run]) -> None:
         _clear_pending(simulation)
         raise
     with simulation.quantizers.keeping(simulation.frozen_names):
-        simulation.quantizers.restart_ranges()
+        simulation.quantizers.restart_ranges(simulation.quantizers.tables)
+    simulation.eval_only_lag = False
+
+
+def calibrate_eval_only(simulation: Simulation, runs: Iterable[Run]) -> None:
+    """Set the ranges that training does not reach, and leave all others as they are."""
+    quantizers, observe = simulation.quantizers, _Observation(simulation)
+    others = quantizers.by_name.keys() - (simulation.eval_only - simulation.frozen_names)
+    tables = [table for table in quantizers.tables if not table.holds_weights]
+    with quantizers.keeping(others):
+        for run in runs:
+            observe(run, others)
+        quantizers.restart_ranges(tables)
+    simulation.eval_only_lag = False
+    simulation.watch.settle(quantizers.tables)
 
 
 class _Observation:

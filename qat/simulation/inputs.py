@@ -34,7 +34,11 @@ def runs_on(
     """For each batch, a function that runs the model on it."""
     if isinstance(batches, (Tensor, Mapping)):
         raise QatError(f"{caller} takes an iterable of batches, not one batch. Pass [batch].")
-    return (partial(_run_and_restore, forward or partial(call_with, model), batch) for batch in batches)
+    return (run_on(model, batch, forward) for batch in batches)
+
+
+def run_on(model: nn.Module, batch: Any, forward: Callable[[Any], Any] | None) -> Callable[[], Any]:
+    return partial(_run_and_restore, forward or partial(call_with, model), batch)
 
 
 def _run_and_restore(forward: Callable[[Any], Any], batch: Any) -> Any:

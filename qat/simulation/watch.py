@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,14 @@ from qat import torch_private
 from qat.quantizers.ranges import RangeTable
 
 _WATCHED, _VALUES = 8, 64
-_FAR = 0.3  # of a weight's norm. Fine-tuning and the usual averages stay well below; other weights are at 1 or more
+_FAR = 0.3  # of a weight's norm; unrelated weights lie at 1 or more
 _RARELY = 64
+
+
+class _Sample(NamedTuple):
+    values: Tensor  # a column of each watched weight
+    sizes: list[int]
+    shapes: list[torch.Size]  # of the weights, which sharding changes
 
 
 class WeightWatch:
@@ -21,13 +27,30 @@ class WeightWatch:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.has_trained = False  # a training pass has run since the last step
         self._places: list[tuple[nn.Module, str]] = []
-        self._settled: tuple[Tensor, list[int]] | None = None  # the sample when the ranges last moved, and its parts
-        self._versions: list[int] = []
-        self._calls = 0  # since then
         self._total: Tensor | None = None  # on the host, where the device writes it once it gets there
         self._was_finite = True
+        self.forget()
+
+    def forget(self) -> None:
+        """The ranges suit the weights as the next look finds them."""
+        self._settled: _Sample | None = None
+        self._scales: Tensor | None = None  # as of the last look, unless a step has moved them since
+        self._versions: list[int] = []
+        self._calls = 0
+        self._moved = 0.0  # at the last look
+        self._has_trained = self._trains_in_eval = self._has_told = False
+        self._was_loaded = False  # look at the next call, whatever its mode
+
+    def settle(self, tables: list[RangeTable]) -> None:
+        """The ranges suit the weights as they are now."""
+        self.forget()
+        self.distance(tables)
+
+    def after_loading(self) -> None:
+        """Weights that came with their ranges suit them. Others are looked at when the model next runs."""
+        self._was_loaded = self._settled is not None
+        self._settled = self._settled or self._sample()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_total": None}  # a copy of pinned memory is not pinned
@@ -49,26 +72,36 @@ class WeightWatch:
         return self._weights() if self._places else []
 
     @torch.no_grad()
-    def _sample(self, tables: list[RangeTable]) -> tuple[Tensor, list[int]]:
-        """A column of each watched weight, then the first scales of each table."""
-        columns = [w[(slice(_VALUES), *[-1] * (w.ndim - 1))] if w.ndim else w[None] for w in self._weights()]
-        parts = [*columns, *(table.scale[:_VALUES] for table in tables)] or [torch.zeros(0)]
-        parts = [part if part.device == parts[-1].device else part[:0].to(parts[-1].device) for part in parts]
-        return torch.cat(parts), [len(part) for part in parts]
+    def _sample(self) -> _Sample:
+        weights = [weight for weight in self._weights() if weight.numel() and not weight.is_meta]
+        parts = [w[(slice(_VALUES), *[-1] * (w.ndim - 1))] if w.ndim else w[None] for w in weights]
+        parts = [part for part in parts if part.device == parts[-1].device] or [torch.zeros(0, device="cpu")]
+        return _Sample(torch.cat(parts), [len(part) for part in parts], [weight.shape for weight in weights])
 
-    def settle(self, tables: list[RangeTable]) -> None:
-        """The ranges suit the weights as they are now."""
-        self._settled, self._calls = self._sample(tables), 0
+    def after_step(self, ranges_follow: bool) -> bool:
+        """Whether the weights have just turned NaN. This never waits, so on a GPU it may be a step or two late.
 
-    def forget(self) -> None:
-        """The ranges will suit the weights as the next call finds them."""
-        self._settled = None
+        Args:
+            ranges_follow: They are as they should be, even if no training pass was seen to run.
+        """
+        sample = self._sample()
+        if ranges_follow or self._has_trained:
+            self.forget()
+            self._settled = sample
+        else:
+            self._scales, self._trains_in_eval = None, True
+        if self._total is None:
+            self._total = torch.zeros((), device="cpu", pin_memory=sample.values.is_cuda)
+        self._total.copy_(sample.values.sum(dtype=torch.float32), non_blocking=True)
+        was_finite, self._was_finite = self._was_finite, math.isfinite(self._total.numpy())
+        return was_finite and not self._was_finite
 
     def is_due(self, tables: list[RangeTable], training: bool) -> bool:
         """Whether to look at this call. Looking waits for the device, so a loop that steps never does."""
         self._calls += 1
+        self._has_trained |= training
         if training:
-            return self._calls % _RARELY == 0 and self._calls.bit_count() == 1
+            return self._was_loaded or (self._calls >= _RARELY and self._calls.bit_count() == 1)
         tensors = [*self._weights(), *(table.scale for table in tables)]
         before, self._versions = self._versions, [torch_private.version(tensor) for tensor in tensors]
         # A write through `.data` counts no version.
@@ -76,33 +109,23 @@ class WeightWatch:
 
     @torch.no_grad()
     def distance(self, tables: list[RangeTable]) -> float | None:
-        """How far the weights have moved since the ranges did, if that is far. It is told once."""
-        now, sizes = self._sample(tables)
-        if self._settled is None or self._settled[1] != sizes or now.is_meta or self._settled[0].is_meta:
-            self._settled = now, sizes
+        """How far the weights have moved since the ranges did, if they are far or train on. It is told once."""
+        self._was_loaded = False
+        now = self._sample()
+        then, before = self._settled, self._scales
+        firsts = [table.scale[:_VALUES].cpu() for table in tables if not table.scale.is_meta]
+        self._scales = torch.cat([torch.zeros(0, device="cpu"), *firsts])
+        # Scales that move outside a step are being averaged along with the weights, through the state_dict.
+        if then is None or then[1:] != now[1:] or not (before is None or torch.equal(before, self._scales)):
+            self._settled, self._moved = now, 0.0
             return None
-        count = len(self._places)
-        new, old = (sample.cpu().float().split(sizes) for sample in (now, self._settled[0]))
-        if not all(map(torch.equal, new[count:], old[count:])):  # averaged with the weights, through the state_dict
-            for table in tables:
-                table.offset.data.round_()
-            self._settled = now, sizes
+        new, old = (sample.values.cpu().float().split(now.sizes) for sample in (now, then))
+        norms = [float(part.norm()) for part in old]
+        least = max(sum(norms) / len(norms) / 4, 1e-12)  # for a weight that starts at zero
+        moved = max(float((a - b).norm()) / max(norm, least) for a, b, norm in zip(new, old, norms, strict=True))
+        trains_on = (self._has_trained or self._trains_in_eval) and moved > self._moved > 0
+        self._moved = moved
+        if self._has_told or not (moved > _FAR or trains_on):
             return None
-        norms = [float(part.norm()) for part in old[:count]]
-        least = max(sum(norms) / max(count, 1) / 4, 1e-12)  # for a weight that starts at zero
-        moves = [float((a - b).norm()) / max(norm, least) for a, b, norm in zip(new, old, norms, strict=False)]
-        if not max(moves, default=0) > _FAR:
-            return None
-        self._settled = now, sizes
-        return max(moves)
-
-    def has_just_seen_nan(self) -> bool:
-        """Call it after `settle`. On a GPU, the answer may be a step or two late."""
-        if self._settled is None or self._settled[0].is_meta:
-            return False
-        sample = self._settled[0]
-        if self._total is None:
-            self._total = torch.zeros((), device="cpu", pin_memory=sample.is_cuda)
-        self._total.copy_(sample.sum(dtype=torch.float32), non_blocking=True)
-        was_finite, self._was_finite = self._was_finite, math.isfinite(self._total.numpy())
-        return was_finite and not self._was_finite
+        self._has_told = True
+        return moved

@@ -6,7 +6,6 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from qat.quantizers import distributed
 from qat.simulation.attachment import detach
 from qat.simulation.core import simulation_of
 from qat.simulation.injection import Run
+from qat.simulation.inputs import run_on
 from qat.training import operations
 from qat.training.clock import Progress
 from qat.training.reading import Randomness, first_batches
@@ -92,7 +92,7 @@ class Loop(ABC):
         with self.batches(config.schedule.calibration_batches, data) as (batches, forward), ExitStack() as undo:
             if not batches:
                 raise QatError("There is no batch to calibrate on. Is the data empty, or an iterator that is used up?")
-            runs: list[Run] = [partial(forward, batch) for batch in batches]
+            runs: list[Run] = [run_on(self.model, batch, forward) for batch in batches]
             if untrained_norms:
                 _first_statistics(self.model, untrained_norms, runs)
             if simulation_of(self.model) is None:

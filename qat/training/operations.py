@@ -66,6 +66,7 @@ def calibrate(root: nn.Module, runs: Iterator[Run]) -> None:
                 spend_budget(simulation, kept)
             for method in simulation.methods:
                 method.after_calibration(simulation, kept)
+            simulation.watch.settle(simulation.quantizers.tables)
             guard.check()
 
 

@@ -19,7 +19,8 @@ from qat.errors import QatError, QatWarning
 from qat.methods.mixed_precision import with_widths_of
 from qat.simulation.attachment import attach, detach
 from qat.simulation.core import Simulation, simulation_of
-from qat.simulation.inputs import require_simulation
+from qat.simulation.injection import calibrate_eval_only
+from qat.simulation.inputs import require_simulation, runs_on
 from qat.training import late_rounding, operations
 from qat.training.clock import Clock
 from qat.training.loop import Loop
@@ -112,10 +113,19 @@ class Phases:
             if not self.only_calibrates:
                 operations.step(loop.model, grad_scale)
             if self.clock.is_over(loop.progress()):
-                self.norms.measure(loop)
+                self.measure(loop)
+
+    def measure(self, loop: Loop) -> None:
+        """Bring up to date what only eval mode uses, before an evaluation or a checkpoint that counts."""
+        self.norms.measure(loop)
+        simulation = simulation_of(loop.model)
+        if simulation is not None and simulation.eval_only_lag and not self._mid_step:
+            with loop.batches(self.config.schedule.calibration_batches) as (batches, forward):
+                if batches:
+                    calibrate_eval_only(simulation, runs_on(loop.model, batches, forward, "The schedule"))
 
     def end(self, loop: Loop) -> None:
-        self.norms.measure(loop)
+        self.measure(loop)
         self.release(loop.model)
         if (simulation := simulation_of(loop.model)) is not None:
             simulation.quantizers.log_nonfinite()

@@ -75,7 +75,8 @@ class PlainLoop(Loop):
         config, position = self.phases.config, self.position
         if not position.started:
             require_simulation(self.model).enabled = True  # Alone, calibrating is post-training quantization.
-        count = config.schedule.calibration_batches if self._may_round() or not position.started else 0
+        calibrates_again = self._may_round() or not position.started or require_simulation(self.model).eval_only
+        count = config.schedule.calibration_batches if calibrates_again else 0
         if config.methods.reestimate_batchnorm:
             count = max(count, config.methods.reestimate_batches)
         position.batches = []

@@ -175,7 +175,7 @@ class QuantizationAwareTraining(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.checkpoint_callbacks:
-            self._phases.norms.measure(self._loop(trainer))
+            self._phases.measure(self._loop(trainer))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._phases.end(self._loop(trainer))
@@ -201,7 +201,7 @@ class QuantizationAwareTraining(Callback):
             if simulation is not None and not simulation.quantizers.calibrated:
                 detach(simulation)  # It could not be evaluated, and the run prepares it again from real batches.
         else:
-            self._phases.norms.measure(self._loop(trainer))
+            self._phases.measure(self._loop(trainer))
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._phases.require_ranges(self._loop(trainer))
