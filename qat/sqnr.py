@@ -1,5 +1,7 @@
 """The signal-to-quantization-noise ratio in dB, from the summed squares of the exact values and of their errors."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,5 +13,5 @@ def sqnr_of_tensors(signal: Tensor, noise: Tensor) -> Tensor:
 
 def sqnr_db(signal: float, noise: float) -> float:
     """NaN counts as the worst ratio, so that results can be sorted and held against a limit."""
-    ratio = sqnr_of_tensors(*torch.tensor([signal, noise], dtype=torch.float64, device="cpu"))
-    return -torch.inf if ratio.isnan() else float(ratio)
+    ratio = signal / noise if noise else math.inf
+    return 10 * math.log10(ratio) if ratio > 0 else -math.inf

@@ -17,7 +17,7 @@ from qat import torch_private
 from qat.backends import ownership
 from qat.backends.grid import holds, warn_if_coarse
 from qat.backends.operands import Clip, Ranges
-from qat.backends.registry import selection, triton_backend
+from qat.backends.registry import cuda_has_triton, selection
 from qat.config.schema import Spec
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -26,8 +26,6 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 @functools.cache
 def _load(name: str) -> ModuleType:
-    if name == "triton":
-        triton_backend()  # explains itself if Triton is missing
     return importlib.import_module(f"qat.backends.{name}.kernels")
 
 
@@ -35,7 +33,7 @@ def kernels_for(x: Tensor) -> ModuleType | None:
     """The fused kernels of the current backend that can take `x`, if there are any."""
     if torch.compiler.is_compiling() or type(x) not in PLAIN_TYPES or not torch_private.is_stored(x):
         return None
-    if selection.name == "triton" or (selection.name == "auto" and x.is_cuda):
+    if selection.name == "triton" or (selection.name == "auto" and x.is_cuda and cuda_has_triton()):
         return _load("triton") if x.dtype in _DTYPES else None
     return _load("cpu") if selection.name == "auto" and x.is_cpu and x.dtype == torch.float32 else None
 

@@ -13,6 +13,7 @@ BlockSize = Sequence[int] | None
 
 # Bits of the significand: a dtype holds every integer up to two to this power.
 _PRECISION = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24, torch.float64: 53}
+_WITHOUT_FLOAT64 = ("mps",)
 
 
 def holds(dtype: torch.dtype, qmin: float, qmax: float) -> bool:
@@ -24,6 +25,15 @@ def compute_dtype(dtype: torch.dtype, qmin: float = 0, qmax: float = 1) -> torch
     """float32, unless the input or the grid has more bits than that holds."""
     wide = dtype in (torch.float64, torch.int32, torch.int64) or not holds(torch.float32, qmin, qmax)
     return torch.float64 if wide else torch.float32
+
+
+def lacks(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype == torch.float64 and device.type in _WITHOUT_FLOAT64
+
+
+def to_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` in `dtype`: on its own device, or on the CPU if that device lacks the dtype."""
+    return (x.cpu() if lacks(x.device, dtype) else x).to(dtype)
 
 
 def code_dtype(dtype: torch.dtype, qmin: int, qmax: int) -> torch.dtype:

@@ -1,6 +1,8 @@
 """Which backend is in use."""
 
+import functools
 import importlib.util
+import warnings
 from typing import Any, Protocol, cast
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from qat.backends import torch_builtins
 from qat.backends.grid import BlockSize
-from qat.errors import ConfigError, QatError
+from qat.errors import ConfigError, QatError, QatWarning
 
 _FUNCTIONS = ("quantize", "dequantize", "quantize_dequantize")
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -36,7 +38,7 @@ class Backend(Protocol):
 
 
 class _Auto:
-    """The default: Triton for CUDA tensors, the reference for all others."""
+    """The default: Triton for CUDA tensors if it is installed, the reference for all others."""
 
     name = "auto"
 
@@ -67,8 +69,25 @@ def triton_backend() -> Backend:
     return cast(Backend, ops)
 
 
+def cuda_has_triton() -> bool:
+    """Whether `auto` gives CUDA tensors to Triton. If not, it says so once."""
+    if not _HAS_TRITON and not torch.compiler.is_dynamo_compiling():
+        _warn_no_triton()
+    return _HAS_TRITON
+
+
+@functools.cache
+def _warn_no_triton() -> None:
+    warnings.warn(
+        "Triton is not installed, so the GPU runs the reference backend, which gives the same values more slowly. "
+        "Install Triton for the fused kernels, or call qat.set_backend('torch_builtins') to silence this.",
+        QatWarning,
+        stacklevel=4,
+    )
+
+
 def _default_for(input: Tensor) -> Backend:
-    return triton_backend() if input.is_cuda else cast(Backend, torch_builtins)
+    return triton_backend() if input.is_cuda and cuda_has_triton() else cast(Backend, torch_builtins)
 
 
 def _names() -> list[str]:
@@ -84,7 +103,7 @@ def backend_name(device: torch.device | str) -> str:
     """The name of the backend that now serves tensors on `device`."""
     if selection.name != "auto":
         return selection.name
-    return "triton" if torch.device(device).type == "cuda" else "torch_builtins"
+    return "triton" if torch.device(device).type == "cuda" and cuda_has_triton() else "torch_builtins"
 
 
 class set_backend:

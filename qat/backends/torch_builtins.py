@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat.backends.grid import BlockSize, code_dtype, compute_dtype, split_blocks, value_dtype
+from qat.backends.grid import BlockSize, code_dtype, compute_dtype, lacks, split_blocks, to_dtype, value_dtype
+from qat.errors import QatError
 
 name = "torch_builtins"
 
@@ -53,12 +54,15 @@ def quantize_dequantize(
 def _operands(
     input: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
+    x = to_dtype(input, dtype)
     # The move matters: given a divisor on the CPU, CUDA multiplies by its reciprocal, which breaks ties differently.
-    return split_blocks(input.to(dtype), scale.to(input.device, dtype), offset.to(input.device, dtype), block_size)
+    return split_blocks(x, to_dtype(scale, dtype).to(x.device), to_dtype(offset, dtype).to(x.device), block_size)
 
 
 def _restore(result: Tensor, input: Tensor, dtype: torch.dtype) -> Tensor:
-    return (result if result.dim() == input.dim() else result.reshape(input.shape)).to(dtype)
+    if lacks(input.device, dtype):
+        raise QatError(f"Codes of more than 24 bits need float64, which {input.device} lacks. Quantize on the CPU.")
+    return (result if result.dim() == input.dim() else result.reshape(input.shape)).to(dtype).to(input.device)
 
 
 class _Quantize(torch.autograd.Function):

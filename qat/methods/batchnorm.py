@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -42,8 +43,8 @@ def reestimate_batchnorm(
         return
     runs = runs_on(root, batches, forward, "reestimate_batchnorm")
 
-    # Per norm and channel: the count, the sum and the sum of squares.
-    sums = {norm: norm.running_mean.new_zeros(3, len(norm.running_mean), dtype=torch.float64) for norm in chosen}
+    # Per norm and channel: the count, the sum and the sum of squares. They need float64, which only the host is sure of.
+    sums = {norm: np.zeros((3, len(norm.running_mean))) for norm in chosen}
     with ExitStack() as stack:
         stack.enter_context(untouched(root, training=False))
         stack.enter_context(executing(simulation, partial(Evaluation, simulation)))
@@ -56,32 +57,36 @@ def reestimate_batchnorm(
         for run in runs:
             run()
             count += 1
-    if not any(distributed.from_all_ranks(count)):
+    counts, gathered = zip(*distributed.from_all_ranks((count, list(sums.values()))), strict=True)
+    if not any(counts):
         raise QatError("reestimate_batchnorm got no batches. Was the iterator already used up?")
-    distributed.reduce([(total, "sum") for total in sums.values()])
 
     # Under one range per tensor, another variance would round the folded weight anew, and so undo the measurement.
     fixed = {
         weight.norm.variance.module for weight in simulation.quantizers.folded if weight.norm and weight.block is None
     }
-    for norm, (size, total, squares) in sums.items():
-        mean, seen = total / size, size > 1
-        norm.running_mean.copy_(mean.where(seen, norm.running_mean))
+    for norm, *of_ranks in zip(sums, *gathered, strict=True):
+        size, total, squares = sum(of_ranks)
+        mean, seen = total / size.clip(min=1), size > 1
+        _overwrite(norm.running_mean, mean, seen)
         if norm not in fixed:
-            variance = ((squares - total * mean) / (size - 1)).clamp(min=0)
-            norm.running_var.copy_(variance.where(seen, norm.running_var))
+            _overwrite(norm.running_var, ((squares - total * mean) / (size - 1).clip(min=1)).clip(min=0), seen)
         elif distributed.is_distributed():
             torch.distributed.broadcast(norm.running_var, 0)  # as DDP would before its next pass
 
 
-def _measure(sums: Tensor, norm: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _overwrite(statistic: Tensor, values: np.ndarray, seen: np.ndarray) -> None:
+    statistic.copy_(statistic.new_tensor(np.where(seen, values, statistic.tolist()).tolist()))
+
+
+def _measure(sums: np.ndarray, norm: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     x = next(iter([*args, *kwargs.values()]))
     if not x.numel():
         return
     with torch.no_grad(), _outside_scopes():
-        variance, mean = (v.double() for v in torch.var_mean(x.float(), [0, *range(2, x.ndim)], correction=0))
-        moments = torch.stack([torch.ones_like(mean), mean, variance + mean * mean])
-        sums += (moments * (x.numel() // x.shape[1])).where(moments.isfinite().all(0), 0)
+        variance, mean = np.array(torch.stack(torch.var_mean(x.float(), [0, *range(2, x.ndim)], correction=0)).tolist())
+        moments = np.stack([np.ones_like(mean), mean, variance + mean * mean])
+        sums += np.where(np.isfinite(moments).all(0), moments * (x.numel() // x.shape[1]), 0)
 
 
 @contextmanager

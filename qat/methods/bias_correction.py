@@ -68,7 +68,7 @@ class BiasCorrection(Method):
                 run()
         errors, counts = torch.zeros_like(self.corrections), torch.zeros_like(self.corrections)
         for name, parts in means.items():
-            errors[self.places[name]] = torch.stack(parts).nanquantile(0.5, dim=0)
+            errors[self.places[name]] = _median(torch.stack(parts))
             counts[self.places[name]] = 1
         distributed.reduce([(errors, "sum"), (counts, "sum")])
         self.corrections.copy_((errors / counts).nan_to_num(0.0, 0.0, 0.0))
@@ -83,6 +83,13 @@ class BiasCorrection(Method):
             self.corrections.zero_()
             self.has_trained.fill_(True)
             self.may_hold_some = False
+
+
+def _median(rows: Tensor) -> Tensor:
+    """`rows.nanquantile(0.5, 0)`, without the float64 in which that counts its ranks."""
+    last = ((~rows.isnan()).sum(0) - 1).clamp(min=0)
+    lower, upper = rows.sort(0).values.gather(0, torch.stack([last // 2, (last + 1) // 2]))
+    return lower.lerp(upper, 0.5)
 
 
 def _hand_over(correction: Tensor, norm: FoldedNorm | None, bias: TensorRef | None) -> None:

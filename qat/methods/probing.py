@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from qat.backends.grid import to_dtype
 from qat.intercept.ops import Args, Kwargs
 from qat.intercept.recording import tensors_in, untouched
 from qat.intercept.scopes import Scope
@@ -58,6 +60,6 @@ def relative_error(outputs: list[Tensor], expected: list[Tensor]) -> float:
             total += 1
             continue
         finite = reference.isfinite()  # masked logits
-        noise, signal = ((x[finite].double().square().sum()) for x in (output - reference, reference))
+        noise, signal = (to_dtype(x[finite], torch.float64).square().sum() for x in (output - reference, reference))
         total += float((noise / signal.clamp(min=1e-30)).nan_to_num(1.0, 1.0))
     return total

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from qat.backends import fused
 from qat.backends.formats import Integers, NumberFormat
+from qat.backends.grid import to_dtype
 from qat.config.schema import Spec
 from qat.errors import ConfigError
 from qat.observers.base import Observer
@@ -150,10 +151,9 @@ class HistogramObserver(Observer):
         self.seen_min.clamp_(max=self.pending_min)
         self.seen_max.clamp_(min=self.pending_max)
         known, fresh = self.seen_min <= self.seen_max, self.pending_min <= self.pending_max
-        # At 16 bits, errors differ by less than float32 resolves. Apple's GPUs have no float64.
-        device = torch.device("cpu") if known.device.type == "mps" else known.device
+        # At 16 bits, errors differ by less than float32 resolves.
         counts, lo, hi = (
-            state.to(device).double()
+            to_dtype(state, torch.float64)
             for state in (self.counts, self.seen_min.where(known, 0), self.seen_max.where(known, 0))
         )
         for state, chosen in zip((self.min_val, self.max_val), self._choose(counts, lo, hi), strict=True):

@@ -178,11 +178,18 @@ def bias_scale(input_scale: Tensor, weight_scale: Tensor) -> Tensor:
 
 
 def bias_codes(bias: Tensor, scale: Tensor) -> Tensor:
-    """The int32 bias, as float64."""
+    """The int32 bias, as float64. Only exports ask for it, and they work on the CPU."""
     return (bias.detach().double() / scale.double()).round()
 
 
 def round_bias(bias: Tensor, scale: Tensor) -> Tensor:
-    """The bias on its int32 grid, with a straight-through gradient."""
-    rounded = (bias_codes(bias, scale) * scale.double()).to(bias.dtype)
-    return rounded + (bias - bias.detach()) if bias.requires_grad else rounded
+    """The bias on its int32 grid, with a straight-through gradient.
+
+    float32 cannot hold the code, and some devices have no float64. But it holds the distance to the nearest level
+    exactly. That distance is counted from an even level, so that ties go to the even one.
+    """
+    value, scale = _precise(bias.detach()), _precise(scale)
+    rest, half = value.abs().fmod(2 * scale).nan_to_num(0.0), scale / 2
+    from_odd = rest - scale
+    rest = torch.where(from_odd >= half, from_odd - scale, torch.where(rest > half, from_odd, rest))
+    return (bias - rest * value.sign()).to(bias.dtype)

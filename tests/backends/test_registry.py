@@ -1,12 +1,14 @@
 import subprocess
 import sys
+import warnings
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import qat
-from qat.backends import backend_name, quantize_dequantize, registry, torch_builtins
+from qat.backends import backend_name, fused, quantize_dequantize, registry, torch_builtins
 from tests.backends.oracle import DEVICE
 
 OPERANDS = torch.tensor(0.5), torch.tensor(0.0), -8, 7
@@ -90,6 +92,29 @@ def test_missing_triton_names_the_way_out(monkeypatch):
     monkeypatch.setattr(registry, "_HAS_TRITON", False)
     with pytest.raises(qat.QatError, match=r"not installed.*torch_builtins"):
         qat.set_backend("triton")
+
+
+def test_a_gpu_without_triton_runs_the_reference_and_says_so_once(monkeypatch):
+    monkeypatch.setattr(registry, "_HAS_TRITON", False)
+    registry._warn_no_triton.cache_clear()
+    with warnings.catch_warnings(record=True, action="always", category=qat.QatWarning) as said:
+        quantize_dequantize(torch.ones(3), *OPERANDS)
+        with qat.set_backend("torch_builtins"):
+            assert backend_name("cuda") == "torch_builtins"
+        assert not said
+
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            x = torch.ones(3, device="cuda")
+            assert quantize_dequantize(x, *OPERANDS).is_cuda
+        assert registry._default_for(x) is torch_builtins
+        monkeypatch.setattr(fused, "PLAIN_TYPES", (type(x),))
+        monkeypatch.setattr(fused.torch_private, "is_stored", lambda _: True)
+        assert fused.kernels_for(x) is None
+        assert backend_name("cuda") == "torch_builtins"
+    assert [str(warning.message).partition(",")[0] for warning in said] == ["Triton is not installed"]
+
+    monkeypatch.setattr(registry, "_HAS_TRITON", True)
+    assert fused.kernels_for(x).__name__ == "qat.backends.triton.kernels"
 
 
 def test_importing_loads_no_compiler():
