@@ -1,6 +1,7 @@
 """Image data for the `data` group: the loaders that all share, and the data sets that fit in memory."""
 
 import gzip
+import logging
 import math
 import struct
 import zlib
@@ -18,6 +19,8 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from qat.errors import ConfigError
 from qat.tasks.checks import require_whole
+
+log = logging.getLogger(__name__)
 
 Pair = tuple[Tensor, Tensor]  # images as N x C x H x W uint8, and labels
 
@@ -42,7 +45,17 @@ class ImageData(LightningDataModule):
         raise NotImplementedError
 
     def setup(self, stage: str) -> None:
-        self.splits = self.splits or self.load()
+        if self.splits:
+            return
+        self.splits = self.load()
+        counts = ", ".join(
+            f"{len(self.splits[name]):,} {name}" for name in ("train", "val", "test") if name in self.splits
+        )
+        log.info("\n  ".join([f"Images in {self.num_classes} classes: {counts}", *self._details()]))
+
+    def _details(self) -> list[str]:
+        """What else to say about the data at the start of a run."""
+        return []
 
     def train_dataloader(self) -> DataLoader:
         per_rank = math.ceil(len(self.splits["train"]) / (self.trainer.world_size if self.trainer else 1))

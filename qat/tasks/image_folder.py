@@ -1,29 +1,30 @@
 """A folder of images with one subfolder per class, as people really keep them."""
 
+import functools
 import logging
-import os
+import warnings
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from pydantic import Field, FiniteFloat
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from qat.errors import ConfigError
+from qat.errors import ConfigError, QatWarning
+from qat.tasks.checks import require
 from qat.tasks.data import ImageData, stratified_split
+from qat.tasks.image_files import Decoder
+from qat.tasks.image_layout import Classes, Layout
+from qat.tasks.messages import listed
 
 log = logging.getLogger(__name__)
 
-_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+_NEARLY_BLACK = 16  # of 255: where 12 bits end in a 16-bit file
 _HELD_OUT = 0.1
 
 Sample = tuple[Path, int]
@@ -33,6 +34,7 @@ class ImageFolder(ImageData):
     """`root/CLASS/...`, or `root/train/CLASS/...` with optional `val` and `test` beside it.
 
     A missing split is held out of the training images. `verify` decodes every image once before training starts.
+    `pixel_range` is the stored values of black and white in grey images of more than 8 bits; by default, as measured.
     """
 
     in_channels = 3
@@ -47,6 +49,7 @@ class ImageFolder(ImageData):
         verify: bool = True,
         mean: Sequence[float] = (0.485, 0.456, 0.406),
         std: Sequence[float] = (0.229, 0.224, 0.225),
+        pixel_range: Sequence[float] | None = None,
     ) -> None:
         super().__init__(batch_size, num_workers)
         self.root = Path(root).expanduser()
@@ -54,23 +57,17 @@ class ImageFolder(ImageData):
         self.unverified = verify
         if not self.root.is_dir():
             raise ConfigError(f"data.root: {self.root} is not a folder.")
-        folders = {_SPLIT_NAMES.get(folder.name.lower(), ""): folder for folder in _subfolders(self.root)}
-        folders.pop("", None)
-        # Without a second split, a folder called "train" beside other images is a class of vehicles.
-        if "train" not in folders or (len(folders) == 1 and len(_images_by_class(self.root)) > 1):
-            folders = {"train": self.root}
-        found = {split: _images_by_class(folder) for split, folder in folders.items()}
-        self.classes = sorted(found["train"])
+        self.pixel_range = None if pixel_range is None else _checked_range(pixel_range)
+        layout = Layout(self.root)
+        for remark in layout.remarks:
+            warnings.warn(remark, QatWarning, stacklevel=2)
+        self.folders = layout.folders
+        self.classes = sorted(layout.images["train"])
         self.num_classes = len(self.classes)
-        if self.num_classes < 2:
-            raise ConfigError(
-                f"data.root: {folders['train']} needs a subfolder of images for each of at least two classes, "
-                f"but has {self.num_classes}. Images end in {', '.join(sorted(_SUFFIXES))}."
-            )
-        self.samples = {split: self._label(folders[split], images) for split, images in found.items() if images}
+        self.samples = {split: self._label(self.folders[split], images) for split, images in layout.images.items()}
         self._hold_out([split for split in ("val", "test") if split not in self.samples])
 
-    def _label(self, folder: Path, images: dict[str, list[Path]]) -> list[Sample]:
+    def _label(self, folder: Path, images: Classes) -> list[Sample]:
         if strangers := sorted(set(images) - set(self.classes)):
             raise ConfigError(f"{folder} has classes without training images: {', '.join(strangers)}.")
         samples = [(path, label) for label, name in enumerate(self.classes) for path in images.get(name, [])]
@@ -84,26 +81,50 @@ class ImageFolder(ImageData):
             if not part:
                 raise ConfigError(f"data.root: {self.root} has too few images for a {split} split. Give three a class.")
             self.samples[split] = [samples[index] for index in part]
-        if splits:
-            log.info(f"{self.root} has no labelled {' or '.join(splits)} folder: holding out a tenth of each class.")
+
+    def _paths(self) -> list[Path]:
+        return [path for samples in self.samples.values() for path, _ in samples]
+
+    @functools.cached_property
+    def _decode(self) -> Decoder:
+        return Decoder(self._paths(), self.pixel_range)
 
     def prepare_data(self) -> None:
         if not self.unverified:
             return
-        paths = [path for samples in self.samples.values() for path, _ in samples]
+        paths = sorted(self._paths())
         with ThreadPoolExecutor() as pool:
-            faults = sorted(filter(None, pool.map(_fault, paths)))
-        if faults:
+            peaks = list(pool.map(functools.partial(_brightest, self._decode), paths))
+        if faults := [peak for peak in peaks if isinstance(peak, str)]:
             shown = "\n".join(faults[:10])
             raise ConfigError(f"{len(faults)} of {len(paths)} images cannot be read. Remove or replace them.\n{shown}")
+        if dark := [str(path) for path, peak in zip(paths, peaks, strict=True) if int(peak) < _NEARLY_BLACK]:
+            warnings.warn(
+                f"{len(dark)} of {len(paths)} images load nearly black: {listed(dark, 3)}. If they have more than 8 "
+                "bits, set data.pixel_range=[BLACK,WHITE] for grey ones, and save colour ones in 8 bits.",
+                QatWarning,
+                stacklevel=2,
+            )
         self.unverified = False
+
+    def _details(self) -> list[str]:
+        counts = Counter(label for samples in self.samples.values() for _, label in samples)
+        origins = (f"{split} from {self.folders.get(split, 'a tenth of each class')}" for split in self.samples)
+        return [
+            "classes: " + listed([f"{name} ({counts[label]:,})" for label, name in enumerate(self.classes)], 20),
+            ", ".join(origins),
+            *(
+                f"{dtype} images have black and white at data.pixel_range=[{black},{white}]"
+                for dtype, (black, white) in self._decode.measured.items()
+            ),
+        ]
 
     def load(self) -> dict[str, Any]:
         from torchvision.transforms import v2
 
         size = self.image_size
-        plain = [v2.Resize(size), v2.CenterCrop(size)]
-        varied = [v2.RandomResizedCrop(size, scale=(0.5, 1.0)), v2.RandomHorizontalFlip()]
+        plain = [self._decode, v2.Resize(size), v2.CenterCrop(size)]
+        varied = [self._decode, v2.RandomResizedCrop(size, scale=(0.5, 1.0)), v2.RandomHorizontalFlip()]
         finish = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(self.mean, self.std)]
         return {
             split: _Files(samples, v2.Compose((varied if self.augment and split == "train" else plain) + finish))
@@ -120,49 +141,21 @@ class _Files(Dataset):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         path, label = self.samples[index]
-        return self.transform(_read_rgb(path)), label
+        return self.transform(path), label
 
 
-def _is_clutter(name: str) -> bool:
-    """Hidden files, and what macOS archives and Synology disks leave behind. Some of it is named like an image."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+def _checked_range(given: Any) -> list[float]:
+    ends = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else given
+    wanted = "the stored values of black and white, such as [0,4095]"
+    require("data.pixel_range", ends, Annotated[list[FiniteFloat], Field(min_length=2, max_length=2)], wanted)
+    if ends[0] >= ends[1]:
+        raise ConfigError(f"data.pixel_range must be {wanted}, not {ends}.")
+    return ends
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not _is_clutter(path.name))
-
-
-def _images_by_class(folder: Path) -> dict[str, list[Path]]:
-    classes = {}
-    for subfolder in _subfolders(folder):
-        images = []
-        for parent, children, names in os.walk(subfolder):
-            children[:] = [name for name in children if not _is_clutter(name)]
-            files = (Path(parent, name) for name in names if not _is_clutter(name))
-            images += [path for path in files if path.suffix.lower() in _SUFFIXES]
-        if images:
-            classes[subfolder.name] = sorted(images)
-    return classes
-
-
-def _read_rgb(path: Path) -> Image.Image:
+def _brightest(decode: Decoder, path: Path) -> int | str:
+    """The highest value in an image, or why it cannot be read."""
     try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I"):
-                # Pillow would clip 16-bit grey at 255 instead of scaling it.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            if image.has_transparency_data:
-                # Transparent pixels hold arbitrary colours, which nobody who labelled the image saw.
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return image.convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ConfigError(f"{path} is not a readable image ({error}).") from error
-
-
-def _fault(path: Path) -> str | None:
-    try:
-        _read_rgb(path)
+        return int(np.asarray(decode(path)).max())
     except ConfigError as error:
         return str(error)
-    return None

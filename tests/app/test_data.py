@@ -211,12 +211,14 @@ def test_corrupt_images_are_named_before_training(capsys):
     assert "cats/cut.jpg" in message and "cats/page.png" in message
 
 
+@pytest.mark.slow
 def test_training_on_an_image_folder():
     untidy_folder("Fotos (März)")
     folder = ("data=folder", "data.root=Fotos (März)", "data.image_size=16", "data.num_workers=0")
     assert 0 <= train(*SHORT, *folder)["stages"]["qat"]["test"]["accuracy"] <= 1
 
 
+@pytest.mark.slow
 def test_a_timm_model_goes_from_class_folders_to_a_file():
     for name, colour in {"blue": (0, 0, 200), "green": (0, 200, 0), "red": (200, 0, 0)}.items():
         for number in range(6):
