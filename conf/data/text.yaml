@@ -1,5 +1,5 @@
 _target_: qat.tasks.text.TextData
-source: ??? # a text file, a table (.jsonl, .json, .csv, .parquet), or a name that `datasets` loads
+source: ??? # a text file, a table (CSV, TSV, JSON, Parquet), or a name that `datasets` loads
 val: null # a file; null takes the source's own split, or else holds text out
 test: null
 subset: null # the data set's configuration

@@ -43,7 +43,7 @@ def reestimate_batchnorm(
         return
     runs = runs_on(root, batches, forward, "reestimate_batchnorm")
 
-    # Per norm and channel: the count, the sum and the sum of squares. They need float64, which only the host is sure of.
+    # Per norm and channel: the count, the sum and the sum of squares. On the host, since some devices lack float64.
     sums = {norm: np.zeros((3, len(norm.running_mean))) for norm in chosen}
     with ExitStack() as stack:
         stack.enter_context(untouched(root, training=False))

@@ -1,8 +1,10 @@
 """Text for a causal language model, from a file or from `datasets`, cut into sequences of one length."""
 
-import json
+import glob
 import logging
-from collections.abc import Iterable, Iterator
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,15 +15,15 @@ from pydantic import Field
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from qat.errors import ConfigError
+from qat.errors import ConfigError, QatWarning
 from qat.tasks.checks import require, require_whole
 from qat.tasks.language import import_extra, pretrained_name
+from qat.tasks.messages import listed
+from qat.tasks.text_files import TABLES, Row, no_column, read_pieces, read_rows
 
 log = logging.getLogger(__name__)
 
-_PIECE = 2**20  # characters tokenized at once; a tokenizer needs many times a text's size in memory
 _ROWS_AT_ONCE = 1000
-_TABLES = {".json": "json", ".jsonl": "json", ".csv": "csv", ".parquet": "parquet"}
 _SPLIT_NAMES = {"train": ("train",), "val": ("validation", "valid", "val", "dev"), "test": ("test",)}
 
 
@@ -29,7 +31,7 @@ class TextData(LightningDataModule):
     """Batches of token ids, [batch_size, sequence_length]. Sequences do not overlap.
 
     Args:
-        source: A text file, a table (.jsonl, .json, .csv, .parquet), or a name or folder that `datasets` loads.
+        source: A text file, a table (CSV, TSV, JSON, Parquet), or a name or folder that `datasets` loads.
         tokenizer: A model on the Hugging Face Hub, or a folder.
         val: A file to validate on, in place of the source's own split. Likewise `test`.
         subset: The data set's configuration.
@@ -63,12 +65,17 @@ class TextData(LightningDataModule):
         self.held_out, self.max_tokens = held_out, max_tokens
         self.tokenizer = import_extra("transformers").AutoTokenizer.from_pretrained(pretrained_name(tokenizer))
         self.sequences: dict[str, Tensor] = {}
+        self._notes: dict[str, Counter[str]] = defaultdict(Counter)  # what was read and skipped, by file
 
     def setup(self, stage: str | None = None) -> None:
         if self.sequences:
             return
+        self._notes.clear()
         pieces = {**self._source_splits(), **{split: self._file(path) for split, path in self.files.items()}}
         sequences = {split: self._cut(tokens) for split, tokens in pieces.items()}
+        for name, notes in self._notes.items():
+            found = ", ".join(f"{count:,} {what}" for what, count in notes.items() if count)
+            log.info(f"Read {name}: {found or 'it is empty'}")
         # From the end, and not at random: neighbouring sequences share names and phrases.
         count = max(1, round(self.held_out * len(sequences["train"])))
         for split in ("test", "val"):
@@ -99,44 +106,78 @@ class TextData(LightningDataModule):
 
     def _source_splits(self) -> dict[str, Iterator[list[int]]]:
         path = Path(self.source).expanduser()
-        is_path = path.is_absolute() or self.source.startswith(".") or path.suffix.lower() in (".txt", ".md", *_TABLES)
+        is_path = path.is_absolute() or self.source.startswith(".") or path.suffix.lower() in (".txt", ".md", *TABLES)
         if path.is_file() or (is_path and not path.is_dir()):
             return {"train": self._file(_existing_file(self.source, "source"))}
-        loaded = self._load(str(path) if path.is_dir() else self.source, name=self.subset)
-        found = {split: name for split, names in _SPLIT_NAMES.items() for name in names[::-1] if name in loaded}
-        if "train" not in found:
-            raise ConfigError(f"{self.source} has no split named train, only {', '.join(loaded)}.")
-        return {split: self._rows(loaded[name], self.source) for split, name in found.items()}
+        if path.is_dir() and glob.escape(whole := str(path.resolve())) != whole:
+            raise ConfigError(f"datasets takes [, * and ? in {whole} for a pattern. Rename it, or name a file in it.")
+        if path.is_dir() and not _has_card(path) and (splits := self._tables_in(path)):
+            return splits
+        name = str(path) if path.is_dir() else self.source
+        loaded = self._by_split(self._load("load_dataset", name, streaming=self.max_tokens is not None))
+        return {split: self._rows(rows, f"{self.source} ({split})") for split, rows in loaded.items()}
 
-    def _load(self, path: str, **options: Any) -> Any:
+    def _tables_in(self, folder: Path) -> dict[str, Iterator[list[int]]] | None:
+        """`datasets` tells the splits by their names. It would lose text in reading them."""
+        named = self._by_split(self._load("load_dataset_builder", str(folder)).config.data_files)
+        files = {split: list(map(Path, names)) for split, names in named.items()}
+        used = {path.resolve() for paths in files.values() for path in paths}
+        if any(path.suffix.lower() not in TABLES for paths in files.values() for path in paths):
+            return None
+        tables = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in TABLES)
+        if unused := [str(path) for path in tables if path.resolve() not in used]:
+            message = f"Skipped {listed(unused)}: not named as a train, validation or test split in the same format."
+            warnings.warn(message, QatWarning, stacklevel=2)
+        return {split: self._tables(paths, f"{folder} ({split})") for split, paths in files.items()}
+
+    def _by_split(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        found = {split: named[name] for split, names in _SPLIT_NAMES.items() for name in names[::-1] if name in named}
+        if "train" not in found:
+            raise ConfigError(f"{self.source} has no split named train, only {', '.join(map(str, named))}.")
+        if unused := [str(name) for name in named if not any(named[name] is used for used in found.values())]:
+            log.info(f"Skipped in {self.source}: the splits {listed(unused)}")
+        return found
+
+    def _load(self, function: str, name: str, **options: Any) -> Any:
         datasets = import_extra("datasets")
         try:
-            return datasets.load_dataset(path, streaming=self.max_tokens is not None, **options)
+            return getattr(datasets, function)(name, name=self.subset, **options)
         except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
             raise ConfigError(
-                f"datasets cannot load {options.get('data_files', path)}: {error.__cause__ or error}\n"
+                f"datasets cannot load {name}: {error.__cause__ or error}\n"
                 "data.source is a file or a data set's name, and data.subset is that data set's configuration."
             ) from error
 
     def _file(self, path: Path) -> Iterator[list[int]]:
-        if builder := _TABLES.get(path.suffix.lower()):
-            yield from self._rows(self._load(builder, data_files=str(path))["train"], str(path))
+        if path.suffix.lower() in TABLES:
+            yield from self._tables([path], str(path))
         else:
-            for piece in _read_pieces(path):
+            for piece in read_pieces(path):
+                self._notes[str(path)]["characters of running text"] += len(piece)
                 yield from self._encode([piece])
 
-    def _rows(self, table: Iterable[dict[str, Any]], name: str) -> Iterator[list[int]]:
-        rows = iter(table)
+    def _tables(self, paths: list[Path], name: str) -> Iterator[list[int]]:
+        return self._rows((row for path in paths for row in read_rows(path, self.column, self._notes[name])), name)
+
+    def _rows(self, table: Iterable[Row], name: str) -> Iterator[list[int]]:
+        rows, notes, used = iter(table), self._notes[name], f"rows with text in {self.column!r}"
+        notes[used] = 0
+        end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
         while batch := list(islice(rows, _ROWS_AT_ONCE)):
-            if self.column not in batch[0]:
-                raise ConfigError(f"{name} has no column {self.column!r}. Set data.column to one of {list(batch[0])}.")
-            texts = [row[self.column] for row in batch if row[self.column]]
-            if not all(isinstance(text, str) for text in texts):
-                raise ConfigError(f"The column {self.column!r} of {name} holds no plain text. Set data.column.")
-            end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+            if not notes[used] and not any(self.column in row for row in batch):
+                raise ConfigError(no_column(name, self.column, list(batch[0])))
+            texts = [text for row in batch if (text := row.get(self.column)) not in (None, "")]
+            if others := [text for text in texts if not isinstance(text, str)]:
+                raise ConfigError(
+                    f"The column {self.column!r} of {name} holds no plain text, but {others[0]!r:.40}. Set data.column."
+                )
+            notes.update({used: len(texts), "skipped without text": len(batch) - len(texts)})
             for text, tokens in zip(texts, self._encode(texts), strict=True):
                 # A row that ends in a line break is a line of running text. Any other is a document.
                 yield tokens if text.endswith("\n") else tokens + end
+        if not notes[used]:
+            cause = f"its column {self.column!r} is blank in every row" if notes.total() else "it has no rows"
+            raise ConfigError(f"{name} holds no text: {cause}.")
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
@@ -164,13 +205,7 @@ def _existing_file(name: str, key: str) -> Path:
     return path
 
 
-def _read_pieces(path: Path) -> Iterator[str]:
-    """A file's text in runs of whole lines, whatever its line endings and byte-order mark."""
-    with path.open("rb") as raw:
-        encoding = json.detect_encoding(raw.read(4))  # needs only the first bytes, so a corpus is never read whole
-    with path.open(encoding=encoding) as file:
-        try:
-            while lines := file.readlines(_PIECE):
-                yield "".join(lines)
-        except UnicodeDecodeError as error:
-            raise ConfigError(f"{path} is not UTF-8 or UTF-16 text ({error.reason}). Save it as UTF-8.") from None
+def _has_card(folder: Path) -> bool:
+    """A data set's card may say how its files are parsed."""
+    card = folder / "README.md"
+    return card.is_file() and card.read_bytes().startswith(b"---")

@@ -1,6 +1,8 @@
 import json
+import logging
 
 import datasets
+import pyarrow.parquet
 import pytest
 
 import qat
@@ -85,3 +87,78 @@ def test_mistakes_name_the_way_out(tmp_path, tokenizer):
     ):
         with pytest.raises(qat.ConfigError, match=message):
             read(source, tokenizer, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a [1].csv", "text,label\n" + "w1 w2 w3 w4,w9,\n" * 20),
+        ("a.csv", "label;text\n" + "w9;w1 w2 w3 w4\n" * 20),
+        ("a.TSV", "label\ttext\n" + "w9\tw1 w2 w3 w4\n" * 20),
+        ("a.ndjson", '{"label": "w9", "text": "w1 w2 w3 w4"}\n' * 20),
+    ],
+    ids=range(4),
+)
+def test_a_table_gives_the_tokens_of_its_text_column(tmp_path, tokenizer, name, content):
+    (tmp_path / name).write_text(content)
+    splits = read(tmp_path / name, tokenizer)
+    assert splits["train"] + splits["val"] + splits["test"] == ["w1", "w2", "w3", "w4", "</s>"] * 20
+
+
+def test_a_parquet_file(tmp_path, tokenizer):
+    path = tmp_path / "a [1].parquet"
+    pyarrow.parquet.write_table(pyarrow.table({"id": range(40), "text": ["w1 w2 w3 w4", None] * 20}), path)
+    assert read(path, tokenizer)["train"] == ["w1", "w2", "w3", "w4", "</s>"] * 16
+    with pytest.raises(qat.ConfigError, match=r"one of \['id', 'text'\]"):
+        read(path, tokenizer, column="body")
+    with pytest.raises(qat.ConfigError, match="no plain text, but 0"):
+        read(path, tokenizer, column="id")
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(qat.ConfigError, match="as Parquet"):
+        read(path, tokenizer)
+
+
+def test_a_folder_of_tables_is_read_as_its_files_are_and_says_what_it_found(tmp_path, tokenizer, caplog):
+    (folder := tmp_path / "set").mkdir()
+    (folder / "train.csv").write_text("Reviews\ntext;label\n" + "w1 w2;w9;\nNone;w9;\n;w9;\n" * 20)
+    (folder / "test.csv").write_text("text\n" + "w7\n" * 5)
+    (folder / "more.csv").write_text("text\nw8\n")
+    with caplog.at_level(logging.INFO, "qat"), pytest.warns(qat.QatWarning, match=r"Skipped .*more\.csv: not named"):
+        splits = read(folder, tokenizer)
+    assert splits["train"] + splits["val"] == ["w1", "w2", "</s>", "<unk>", "</s>"] * 20
+    assert caplog.messages == [
+        f"Read {folder} (train): 40 rows with text in 'text', 1 skipped above the header, 20 skipped without text",
+        f"Read {folder} (test): 5 rows with text in 'text'",
+        "Sequences of 10 tokens: 9 train, 1 val, 1 test",
+    ]
+
+
+@pytest.mark.parametrize("max_tokens", [None, 100])
+def test_a_card_decides_how_its_data_set_is_read(tmp_path, tokenizer, caplog, max_tokens):
+    (folder := tmp_path / "set").mkdir()
+    (folder / "a.csv").write_text("w9:w1 w2 w3 w4\n" * 20)
+    files = [{"split": split, "path": "a.csv"} for split in ("train", "unlabelled")]
+    card = {"configs": [{"config_name": "default", "data_files": files, "sep": ":", "names": ["label", "text"]}]}
+    (folder / "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
+    with caplog.at_level(logging.INFO, "qat"):
+        assert read(folder, tokenizer, max_tokens=max_tokens)["train"] == ["w1", "w2", "w3", "w4", "</s>"] * 16
+    assert f"Skipped in {folder}: the splits unlabelled" in caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", "", "holds no text: it has no rows"),
+        ("a.csv", "", "holds no text: it has no rows"),
+        ("a.csv", "text,label\n", "holds no text: it has no rows"),
+        ("a.csv", "text,label\n,yes\n", "its column 'text' is blank in every row"),
+        ("a.jsonl", '{"text": ["w1"]}', r"holds no plain text, but \['w1'\]"),
+        ("set [1]/train.csv", "text\nw1\n", r"set \[1\] for a pattern"),
+    ],
+    ids=range(6),
+)
+def test_a_table_without_text_names_the_cause(tmp_path, tokenizer, name, content, message):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(qat.ConfigError, match=message):
+        read(tmp_path / name.partition("/")[0], tokenizer)
