@@ -139,7 +139,7 @@ def _replay(folder: Path, overrides: list[str]) -> list[str]:
     except (OSError, ValueError, KeyError) as error:
         raise ConfigError(f"from_run: {folder} is not the folder of a run: it has no readable {RECORD}.") from error
     checkpoint = folder / "checkpoints" / "last.ckpt"
-    if checkpoint.is_file():
+    if any(checkpoint.with_stem(name).is_file() for name in ("last", "float", "calibrated", "qat")):
         earlier = [*(item for item in earlier if key_of(item) != "ckpt_path"), f"ckpt_path={checkpoint}"]
     replaced = {key_of(override) for override in overrides}
     # A group that is chosen anew takes none of the keys that were set for the old choice.

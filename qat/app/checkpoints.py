@@ -15,11 +15,14 @@ from torch import Tensor
 import qat
 from qat.app.arguments import key_of, mentions
 from qat.app.cache import link
+from qat.app.divergence import DivergenceCheck
+from qat.app.exits import Terminated, sigterm
 from qat.app.job import PHASES, Job
 from qat.checkpoint.files import read
 from qat.config import QuantConfig
 from qat.errors import ConfigError, QatError, QatWarning
 from qat.files import atomic_path
+from qat.integrations.lightning import private
 from qat.simulation.core import simulation_of
 from qat.training.late_rounding import as_begun
 
@@ -40,12 +43,15 @@ class Start:
 
 
 class PhaseCheckpoint(Checkpoint):
-    """Writes `last.ckpt` while a phase trains, and the phase's own checkpoint when it ends."""
+    """Writes `last.ckpt` while a phase trains and on SIGTERM, and the phase's own checkpoint when it ends."""
 
     def __init__(self, job: Job, phase: str, lineage: str) -> None:
         self.job, self.phase, self.lineage = job, phase, lineage
+        self.divergence = DivergenceCheck(job, phase)
         self._finished = False
         self._saved_step = 0
+        self._step_before = 0
+        self._between_steps = False  # with no gradient accumulated, which a checkpoint would lose
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[_ENTRY] = self.entry(self._finished)
@@ -63,25 +69,49 @@ class PhaseCheckpoint(Checkpoint):
             "settings": _training_settings(self.job, self.phase),
         }
 
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._step_before, self._between_steps = trainer.global_step, False
+
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._between_steps = trainer.global_step != self._step_before
         every = self.job.settings["checkpoint_every_n_steps"]
-        if every and self.phase != "calibrated" and trainer.global_step >= self._saved_step + every:
-            self._save(trainer, "last")
+        if self._between_steps:
+            self._save_last(trainer, due=bool(every) and trainer.global_step >= self._saved_step + every)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step = trainer.global_step
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.phase != "calibrated":
+        self._between_steps = False
+        self._save_last(trainer, due=True)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        # The signal has also ended the loader's workers, so that the next batch never came.
+        fetching = self._between_steps and trainer.training and not private.place(trainer).inside_batch
+        if sigterm.received and fetching and trainer.world_size == 1:
+            self._save_last(trainer, due=False, stop=False)
+
+    def _save_last(self, trainer: Trainer, due: bool, stop: bool = True) -> None:
+        if self.phase == "calibrated":
+            return
+        # Ranks get a signal at different steps, if they all get it.
+        terminated = trainer.strategy.reduce_boolean_decision(sigterm.received, all=False)
+        if due or terminated:
             self._save(trainer, "last")
+        if terminated:
+            self._between_steps = False
+            log.info(f"SIGTERM: saved step {trainer.global_step} of the {self.phase} phase.")
+            if stop:
+                raise Terminated
 
     def finish(self, trainer: Trainer) -> None:
         self._finished = True
         self._save(trainer, self.phase)
 
     def _save(self, trainer: Trainer, name: str) -> None:
+        self.divergence.check(trainer)
         # Not `atomic_path`, because all ranks take part in saving and only the first one writes.
-        scratch = self.job.checkpoint(".partial")
+        scratch = self.job.checkpoint(f".{name}")
         trainer.save_checkpoint(scratch, weights_only=False)
         if trainer.is_global_zero:
             os.replace(scratch, self.job.checkpoint(name))
@@ -137,6 +167,40 @@ def pick_up(job: Job, path: Path, module: LightningModule, lineage: str) -> Star
     return replace(start, path=job.checkpoint("last"))
 
 
+def last_or_beside(path: Path) -> Path:
+    """For a `last.ckpt` that is damaged or gone, the latest whole checkpoint beside it."""
+    if path.name != "last.ckpt" or not (damage := damage_in(path)):
+        return path
+    for phase in reversed(PHASES):
+        if not damage_in(sibling := path.with_name(f"{phase}.ckpt")):
+            warnings.warn(f"Going on from {sibling}, since {path.name} cannot be read: {damage}", QatWarning, 2)
+            return sibling
+    return path
+
+
+def damage_in(path: Path) -> str | None:
+    try:
+        read(path, lazy=True)
+    except QatError as error:
+        return str(error).removesuffix(" Use an earlier checkpoint, or copy this one again.")
+    return None
+
+
+def set_aside_leftovers(job: Job, start: Start | None) -> None:
+    """In a folder that is used again, only the checkpoints that this run has taken over keep their names."""
+    own = []
+    if start:
+        earlier = PHASES[: PHASES.index(start.phase)]
+        own = [phase for phase in earlier if is_finished_phase(job.checkpoint(phase), phase, start.lineage)]
+        own += ["last", start.phase] if start.finished else ["last"]
+    source = Path(job.settings["float"]["checkpoint"] or "").expanduser().resolve()
+    for name in (*PHASES, "last"):
+        if name not in own and (path := job.checkpoint(name)).is_file() and path.resolve() != source:
+            # Kept, since a forgotten ckpt_path should not cost a week of training.
+            link(path, job.checkpoint(f"{name}-of-earlier-run"))
+            path.unlink()
+
+
 def _adopt_precision(job: Job, path: Path, stored: QuantConfig) -> None:
     if "precision.schedule.compensate" not in map(key_of, job.arguments):
         job.precision = as_begun(job.precision, stored)
@@ -158,6 +222,15 @@ def is_finished_phase(path: Path, phase: str, lineage: str) -> bool:
     except QatError:
         return False
     return (entry.get("phase"), entry.get("lineage"), entry.get("finished")) == (phase, lineage, True)
+
+
+def is_reusable(path: Path, lineage: str) -> bool:
+    """Earlier releases put float models that had turned NaN into the cache."""
+    if not is_finished_phase(path, "float", lineage):
+        return False
+    return not any(
+        torch.is_tensor(value) and value.isnan().any() for value in read(path, lazy=True)["state_dict"].values()
+    )
 
 
 def _training_settings(job: Job, phase: str) -> dict[str, str]:

@@ -4,12 +4,14 @@ import logging
 import os
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
 from qat.errors import QatWarning
+from qat.files import lack_of_room
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,16 @@ def configure(speaking: bool = True) -> None:
     # Spawned ranks do not inherit Hydra's handlers.
     logging.basicConfig(format="%(message)s", stream=sys.stdout)
     logging.getLogger("qat").setLevel(logging.INFO if speaking else logging.WARNING)
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.FileHandler):
+            handler.handleError = partial(_raise_if_full, handler)  # type: ignore[method-assign]
+
+
+def _raise_if_full(handler: logging.Handler, record: logging.LogRecord) -> None:
+    """Logging would print a stack trace for every line that it cannot write, and go on."""
+    if error := lack_of_room(sys.exception()):
+        raise error
+    type(handler).handleError(handler, record)
 
 
 def _format_warning(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> str:

@@ -19,6 +19,7 @@ from qat.app.scores import evaluate
 from qat.errors import ConfigError, QatError
 from qat.export import check_format, formats, load_runner
 from qat.export import export as write
+from qat.files import lack_of_room
 from qat.integrations.lightning.dry_run import replaced
 from qat.planning.placement import missing_kernels
 from qat.simulation.core import simulation_of
@@ -48,7 +49,7 @@ def export(
     except QatError as error:
         again = f"qat-train from_run={console.short_path(job.folder)}"
         message = f"Not exported: {error}\nThe trained model is kept. To export it later: {again}"
-        if job.settings["export"] != _AUTO:
+        if job.settings["export"] != _AUTO or lack_of_room(error):
             raise QatError(message) from error
         found["notes"].append(message)
         return False

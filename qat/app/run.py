@@ -1,8 +1,10 @@
 """One run from start to end: check, train, measure, report, export."""
 
 import logging
+import math
 import os
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,8 @@ import qat
 from qat.app import cache, console, exporting, preflight, results
 from qat.app.arguments import RECORD
 from qat.app.calls import Call, replay
-from qat.app.checkpoints import Start, pick_up
+from qat.app.checkpoints import damage_in, last_or_beside, pick_up, set_aside_leftovers
+from qat.app.divergence import refuse_nan_weights
 from qat.app.job import PHASES, Job, is_first_process, mistakes_in
 from qat.app.loggers import Logs, open_logs
 from qat.app.measuring import load_phase, measure
@@ -23,8 +26,8 @@ from qat.app.scores import Headline
 from qat.app.training import Training
 from qat.backends import backend_name
 from qat.config.files import write_yaml
-from qat.errors import QatError
-from qat.files import atomic_path
+from qat.errors import QatError, QatWarning
+from qat.files import atomic_path, lack_of_room
 from qat.simulation.core import simulation_of
 from qat.tasks.image_folder import ImageFolder
 
@@ -45,7 +48,7 @@ def run(job: Job) -> float | None:
     lineage = cache.float_key(job, module, data)
     start = None
     if path := job.settings["ckpt_path"]:
-        start = pick_up(job, Path(path).expanduser(), module, lineage)
+        start = pick_up(job, last_or_beside(Path(path).expanduser()), module, lineage)
     if not (start and start.phase == "qat"):
         preflight.try_precision(job, module, steps[0])
     exporting.check(job, steps)
@@ -56,22 +59,25 @@ def run(job: Job) -> float | None:
         _write_record(job, key)
         log.info(f"Skipped: this job is finished in {console.short_path(earlier)}")
         return results.score(found, "final", "val")
-    if earlier and not start and (last := earlier / "checkpoints" / "last.ckpt").is_file():
+    if earlier and not start and (last := _checkpoint_of(earlier)):
         start = pick_up(job, last, module, lineage)
+    refuse_nan_weights(module)
     del module
 
     if is_first_process():
-        _clear_leftovers(job, start)
+        # A folder that is used again must not pass off the last run's results as this one's.
+        (job.folder / RESULTS).unlink(missing_ok=True)
+        set_aside_leftovers(job, start)
         _write_record(job, key)
     with open_logs(job) as logs:
         try:
             if not Training(job, start.lineage if start else lineage, start, logs.by_phase).run(data):
                 return None
+            return results.score(_conclude(job, data, headline, steps, logs), "final", "val")
         except BaseException:
-            if job.checkpoint("last").exists() and not job.sweep:
+            if job.checkpoint("last").exists() and not job.sweep and not (job.folder / RESULTS).exists():
                 log.info(f"To go on from the last checkpoint: qat-train from_run={console.short_path(job.folder)}")
             raise
-        return results.score(_conclude(job, data, headline, steps, logs), "final", "val")
 
 
 def _earlier_attempt(job: Job, key: str) -> Path | None:
@@ -81,23 +87,24 @@ def _earlier_attempt(job: Job, key: str) -> Path | None:
     return Path(folder) if folder and results.read_json(Path(folder, RECORD)).get("key") == key else None
 
 
+def _checkpoint_of(earlier: Path) -> Path | None:
+    path = last_or_beside(earlier / "checkpoints" / "last.ckpt")
+    if (damage := damage_in(path)) and path.exists():
+        warnings.warn(f"Starting this job over, since it has no whole checkpoint: {damage}", QatWarning, stacklevel=2)
+    return None if damage else path
+
+
 def _take_over(job: Job, earlier: Path, found: Results) -> bool:
     """Link a finished job's files into this job's folder, if they are all there."""
     if not found["complete"] or not all((earlier / file).exists() for file in found["files"].values()):
+        return False
+    if damage_in(earlier / found["files"]["checkpoint"]):
         return False
     own = (".hydra", RECORD, "train.log")
     for file in [path.relative_to(earlier) for path in earlier.rglob("*") if path.is_file()]:
         if file.parts[0] not in own and file.parts[0] != "wandb" and is_first_process():
             cache.link(earlier / file, job.folder / file)
     return True
-
-
-def _clear_leftovers(job: Job, start: Start | None) -> None:
-    """A folder that is used again must not pass off the last run's results as this one's."""
-    (job.folder / RESULTS).unlink(missing_ok=True)
-    if start is None and (last := job.checkpoint("last")).exists():
-        # Kept, since a forgotten ckpt_path should not cost a week of training.
-        last.replace(job.checkpoint("last-of-earlier-run"))
 
 
 def _write_record(job: Job, key: str) -> None:
@@ -119,6 +126,7 @@ def _conclude(job: Job, data: LightningDataModule, headline: Headline, steps: li
     for phase in _finished_phases(job):
         module = load_phase(job, data, phase)
         stages[phase] = measure(job, module, data, steps)
+    _refuse_nan_metric(job, phase, stages[phase], headline)
     device = job.evaluator().strategy.root_device
     found: Results = {
         "precision": job.precision.name,
@@ -153,6 +161,16 @@ def _conclude(job: Job, data: LightningDataModule, headline: Headline, steps: li
     return found
 
 
+def _refuse_nan_metric(job: Job, phase: str, figures: dict[str, Any], headline: Headline) -> None:
+    """Weights can be finite, and yet so large that the outputs are not."""
+    for split in ("val", "test"):
+        if math.isnan(figures.get(split, {}).get(headline.name, 0)):
+            raise QatError(
+                f"The {split} {headline.name} of {console.short_path(job.checkpoint(phase))} is NaN. Either training "
+                f"diverged in its last steps, or the {split} data holds NaN. metric.name= chooses another metric."
+            )
+
+
 def _finished_phases(job: Job) -> list[str]:
     phases = [phase for phase in job.phases if job.checkpoint(phase).exists()]
     # A finished checkpoint is measured even if the command asks for no training.
@@ -169,6 +187,8 @@ def _report(job: Job, module: LightningModule, steps: list[list[Call]], found: R
             report = qat.report(module, steps, forward=forward)
             report.save(job.folder / _REPORT)
     except QatError as error:  # no reason to lose the export too
+        if lack_of_room(error):
+            raise
         found["notes"].append(f"No report. {error}")
         return
     found["files"]["report"] = _REPORT

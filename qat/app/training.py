@@ -1,10 +1,12 @@
 """The phases that make weights and ranges, in one process or several. Each ends in a checkpoint."""
 
 import logging
+import multiprocessing
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from multiprocessing.queues import SimpleQueue
 from typing import Any
 
 import torch.distributed
@@ -15,12 +17,17 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import ModelParallelStrategy, ParallelStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
+from torch.multiprocessing.spawn import ProcessException
 
 import qat
 from qat.app import cache, console
-from qat.app.checkpoints import PhaseCheckpoint, Start, is_finished_phase, load_float_weights
+from qat.app.checkpoints import PhaseCheckpoint, Start, is_reusable, load_float_weights
+from qat.app.exits import Terminated, sigterm
 from qat.app.job import PHASES, Job, datamodule, learning_rate_name
 from qat.config import Point, QuantConfig
+from qat.errors import QatError
+from qat.files import naming_a_full_disk
+from qat.integrations.lightning import private
 
 log = logging.getLogger(__name__)
 
@@ -51,15 +58,33 @@ class Training:
             num_nodes=trainer.num_nodes,
             strategy="ddp" if launched else "ddp_spawn",
         )
-        return bool(fabric.launch(self._run_rank))
+        if launched:
+            return bool(fabric.launch(self._run_rank))
+        reasons: SimpleQueue[BaseException] = multiprocessing.get_context("spawn").SimpleQueue()
+        try:
+            return bool(fabric.launch(self._run_spawned_rank, reasons))
+        except ProcessException:
+            if reasons.empty():
+                raise
+        raise reasons.get()
 
     def _remaining(self) -> list[str]:
         done = PHASES.index(self.start.phase) + self.start.finished if self.start else 0
         return list(self.job.phases[done:])
 
+    def _run_spawned_rank(self, fabric: Fabric, reasons: "SimpleQueue[BaseException]") -> bool:
+        """PyTorch passes on only a stack trace, and that of whichever rank ends first."""
+        sigterm.listen()
+        try:
+            with sigterm.stops(at_once=True), naming_a_full_disk(self.job.folder):
+                return self._run_rank(fabric)
+        except (QatError, Terminated) as error:
+            reasons.put(error)
+            sys.exit(1)
+
     def _run_rank(self, fabric: Fabric) -> bool:
         console.configure(speaking=fabric.is_global_zero)
-        # Under torchrun or Slurm, Hydra gives each rank a folder of its own.
+        # Under torchrun or Slurm, each rank starts in a folder of its own.
         self.job.folder, self.start, self.lineage = fabric.broadcast((self.job.folder, self.start, self.lineage))
         self._run_phases(self.job.data(), fabric)
         fabric.barrier()
@@ -96,7 +121,7 @@ class Training:
             cached.parent.mkdir(parents=True, exist_ok=True)
         # Parallel jobs wait here while the first one trains. The system frees the lock of a job that is killed.
         with FileLock(cached.with_suffix(".lock")) if cached else nullcontext():
-            found = bool(cached and is_finished_phase(cached, "float", self.lineage))
+            found = bool(cached and is_reusable(cached, self.lineage))
             if not (fabric.broadcast(found) if fabric else found):
                 self._fit("float", data)
                 if cached:
@@ -119,7 +144,8 @@ class Training:
         config = {"float": "float", "calibrated": _calibration_only(job.precision), "qat": job.precision}[phase]
         capture = phase == "qat" and job.settings["capture"]
         checkpoints = PhaseCheckpoint(job, phase, self.lineage)
-        callbacks: list[Callback] = [qat.QuantizationAwareTraining(config, capture=capture), checkpoints]
+        callbacks: list[Callback] = [qat.QuantizationAwareTraining(config, capture=capture)]
+        callbacks += [checkpoints.divergence, checkpoints]
         shown = phase != "calibrated" and job.settings["trainer"].get("enable_progress_bar", True)
         bar = shown and sys.stdout.isatty() and not job.sweep  # parallel jobs would draw over each other
         if shown:
@@ -133,8 +159,10 @@ class Training:
         _offer_sharding(trainer, module)
         # Each phase starts from the seed, so a reused float model gives the same result as a fresh one.
         job.seed()
-        trainer.fit(module, datamodule=datamodule(data), ckpt_path=resumed, weights_only=True)
-        checkpoints.finish(trainer)
+        private.leave_sigterm_to_caller(trainer)
+        with sigterm.stops(at_once=phase == "calibrated"):  # which has nothing to save before its end
+            trainer.fit(module, datamodule=datamodule(data), ckpt_path=resumed, weights_only=True)
+            checkpoints.finish(trainer)
 
 
 def _calibration_only(config: QuantConfig) -> QuantConfig:

@@ -1,13 +1,18 @@
 """A user's own task: dict batches, no forward, a loss as the only metric, and an object among the hyperparameters."""
 
+import multiprocessing
 import os
+import resource
 import signal
+import time
 from pathlib import Path
 
 import lightning
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
+
+from qat.app.exits import sigterm
 
 
 class Regressor(lightning.LightningModule):
@@ -40,13 +45,14 @@ class Regressor(lightning.LightningModule):
 
 
 class Lines(lightning.LightningDataModule):
-    def __init__(self, source=None):
+    def __init__(self, source=None, workers=0):
         super().__init__()
+        self.workers = workers
         x = torch.randn(192, 4, generator=torch.Generator().manual_seed(1))
         self.rows = [{"x": row, "y": row.sum(0, keepdim=True)} for row in x]
 
     def train_dataloader(self):
-        return DataLoader(self.rows[:128], 32, shuffle=True)
+        return DataLoader(self.rows[:128], 32, shuffle=True, num_workers=self.workers)
 
     def val_dataloader(self):
         return DataLoader(self.rows[128:160], 32)
@@ -60,14 +66,39 @@ class Interruption(Exception):
 
 
 class Stop(lightning.Callback):
-    """Ends the run at a step of the phase that the environment names, as in STOP_AT="qat 6 kill"."""
+    """Does harm at a step of the phase that the environment names, as in STOP_AT="qat 6 kill". On the last rank."""
 
-    def on_train_batch_start(self, trainer, *_):
+    def on_train_batch_start(self, trainer, module, *_):
         phase, step, how = os.environ.get("STOP_AT", "never 0 raise").split()
-        if (trainer.logger.version.partition("-")[0], trainer.global_step) == (phase, int(step)):
-            if how == "kill":
-                os.kill(os.getpid(), signal.SIGKILL)
-            raise Interruption
+        (running,) = (callback.phase for callback in trainer.checkpoint_callbacks)
+        if (running, trainer.global_step, trainer.global_rank + 1) == (phase, int(step), trainer.world_size):
+            HARM[how](module)
+
+
+def interrupt(module):
+    raise Interruption
+
+
+def terminate_parent(module):
+    os.kill(multiprocessing.parent_process().pid, signal.SIGTERM)
+    deadline = time.monotonic() + 30
+    while not sigterm.received and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def fill_disk(module):
+    """No file of this process can grow past 2 kB from here on."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+
+
+HARM = {
+    "raise": interrupt,
+    "kill": lambda module: signal.raise_signal(signal.SIGKILL),
+    "term": lambda module: signal.raise_signal(signal.SIGTERM),
+    "term-parent": terminate_parent,
+    "nan": lambda module: next(module.parameters()).data.fill_(torch.nan),
+    "fill": fill_disk,
+}
 
 
 STOPPABLE = "trainer.callbacks=[{_target_:tests.app.own.Stop}]"

@@ -1,7 +1,9 @@
 """Running the command in this process."""
 
 import json
+import os
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -54,6 +56,19 @@ def refused(capsys, *arguments):
     return printed.err
 
 
+def ended(*arguments, at="never 0 raise"):
+    """The exit status of a command that must not succeed. `at` is for `own.Stop`."""
+    with patch.dict(os.environ, STOP_AT=at), pytest.raises(SystemExit) as exit_info:
+        main(list(arguments))
+    return exit_info.value.code
+
+
+def place_of(folder):
+    """The phase and the step of a run's last checkpoint."""
+    checkpoint = torch.load(Path(folder, "checkpoints/last.ckpt"), weights_only=True)
+    return checkpoint["qat_train"]["phase"], checkpoint["global_step"]
+
+
 def weights_in(folder, phase="qat"):
     return torch.load(Path(folder, "checkpoints", f"{phase}.ckpt"), weights_only=True)["state_dict"]
 
@@ -61,3 +76,8 @@ def weights_in(folder, phase="qat"):
 def assert_same_weights(first, second):
     assert first.keys() == second.keys()
     assert [key for key in first if not torch.equal(first[key], second[key])] == []
+
+
+def assert_same_run(first, second):
+    assert_same_weights(weights_in(first), weights_in(second))
+    assert results_in(first)["stages"] == results_in(second)["stages"]

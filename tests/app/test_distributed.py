@@ -1,10 +1,12 @@
 """Two real processes, over gloo on loopback."""
 
+from pathlib import Path
+
 import pytest
 
 from qat.cli import main
-from tests.app.own import fits
-from tests.app.running import SHORT, TINY, results_in, train
+from tests.app.own import STOPPABLE, fits
+from tests.app.running import SHORT, TINY, ended, place_of, results_in, train
 
 
 @pytest.fixture(autouse=True)
@@ -26,3 +28,19 @@ def test_fsdp_gives_checkpoints_that_load_in_one_process():
     assert stages["float"]["test"]["accuracy"] > 0.5
     assert stages["calibrated"]["test"]["accuracy"] == pytest.approx(stages["float"]["test"]["accuracy"], abs=0.05)
     assert stages["qat"]["test"]["accuracy"] > stages["float"]["test"]["accuracy"] - 0.05
+
+
+@pytest.mark.slow
+def test_sigterm_reaches_the_ranks_which_save_one_step_together():
+    command = (*TINY, STOPPABLE, "trainer=ddp", "hydra.run.dir=run")
+    assert ended(*command, at="float 2 term-parent") == 143
+    assert place_of("run") == ("float", 3)
+    assert not list(Path().glob("outputs/cache/*.ckpt"))
+
+
+@pytest.mark.slow
+def test_nan_on_one_rank_ends_all_with_the_plain_error(capfd):
+    assert ended(*TINY, STOPPABLE, "trainer=ddp", "hydra.run.dir=run", at="float 3 nan") == 2
+    printed = capfd.readouterr().err
+    assert "error: Training diverged by step 4 of the float phase" in printed and "Traceback" not in printed
+    assert place_of("run") == ("float", 2)

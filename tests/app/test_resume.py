@@ -9,14 +9,9 @@ import pytest
 import torch
 
 from tests.app.own import STOPPABLE, Interruption, fits
-from tests.app.running import ROOT, TINY, assert_same_weights, refused, results_in, train, weights_in
+from tests.app.running import ROOT, TINY, assert_same_run, refused, train
 
 RUN = (*TINY, STOPPABLE, "precision=a8w4", "cache_dir=null")
-
-
-def assert_same_run(first, second):
-    assert_same_weights(weights_in(first), weights_in(second))
-    assert results_in(first)["stages"] == results_in(second)["stages"]
 
 
 # An epoch has four steps.

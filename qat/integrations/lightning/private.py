@@ -41,6 +41,14 @@ def averaging_needs_batchnorm(trainer: Trainer) -> bool:
     return trainer.fit_loop._skip_backward
 
 
+def leave_sigterm_to_caller(trainer: Any) -> None:
+    """Lightning would exit with status 0 and save nothing, and starts a collective inside its signal handler.
+
+    It still calls the handler that was there before it.
+    """
+    trainer._signal_connector._sigterm_notifier_fn = lambda *_: None
+
+
 def spawn_launchers() -> tuple[type, ...]:
     return in_both(_MultiProcessingLauncher)
 
