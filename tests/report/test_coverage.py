@@ -6,6 +6,7 @@ import qat
 from qat.planning.planner import NEVER_RAN
 from qat.simulation.core import simulation_of
 from tests.report.models import config, mlp, quantized, row, vectors
+from tests.tools import Apply
 from tests.zoo import build
 
 
@@ -116,3 +117,13 @@ def test_bad_arguments():
     ]:
         with pytest.raises(qat.QatError, match=message):
             qat.report(*arguments, **options)
+
+
+@pytest.mark.parametrize("placement", ["runtime", "every_op"])
+def test_a_gru_s_initial_state_is_quantized_or_said_not_to_be(placement):
+    model = Apply(lambda self, x, state: self.gru(x, state), gru=nn.GRU(6, 8))
+    inputs = torch.randn(3, 4, 6), torch.randn(1, 4, 8)
+    qat.calibrate(qat.prepare(model, config("a8w8", f"placement={placement}"), inputs), [inputs])
+    is_quantized = sum(".input" in name for name in qat.quantizers(model)) == 2
+    assert is_quantized == (placement == "every_op")
+    assert ("the initial state stays in float" in str(qat.report(model))) != is_quantized

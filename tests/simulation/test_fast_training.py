@@ -17,6 +17,7 @@ from qat.backends.triton.launch import Kernel
 from qat.simulation.core import simulation_of
 from qat.simulation.fast import FastTraining
 from tests.backends.oracle import DEVICE, needs_gpu
+from tests.tools import Apply
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot hold a grid", "ignore:All-NaN slice")
 LEARNED = ["activation.learned=true", "weight.learned=true"]
@@ -296,3 +297,39 @@ def test_a_step_never_waits_for_the_device(config):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert model.head.weight.grad.isfinite().all()
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        self.weight.data.tril_()
+        return super().forward(x)
+
+
+def test_a_weight_that_its_layer_masks_through_data_trains_masked():
+    model, x = nn.Sequential(Masked(8, 8), Masked(8, 8), Masked(8, 8)).to(DEVICE), torch.randn(16, 8, device=DEVICE)
+    qat.calibrate(qat.prepare(model, "a8w8", x), [x])
+    for _ in range(3):
+        for layer in model:
+            layer.weight.data += 0.05
+        (slope,) = torch.autograd.grad(model(x.requires_grad_())[:, 3].sum(), x)
+        assert slope[:, :4].any() and not slope[:, 4:].any()
+
+
+def test_an_input_that_is_written_through_data_between_two_layers_is_quantized_again():
+    def run(self, x):
+        x = x.clone()
+        first = self.first(x)
+        x.data.neg_()
+        return first + self.second(x)
+
+    model, x = Apply(run, first=nn.Linear(32, 8), second=nn.Linear(32, 8)).to(DEVICE), torch.randn(4, 32, device=DEVICE)
+    found = qat.calibrate(qat.prepare(model, "a8w4g32", x), [x])(x)
+    with qat.set_backend("torch_builtins"):
+        assert torch.equal(found, model(x))
+
+
+@pytest.mark.parametrize("overrides", [[], LEARNED])
+def test_batched_gradients_are_those_taken_one_by_one(overrides):
+    model, x = prepared(qat.get_config("a8w8", overrides=overrides)), images(2) * 1.5
+    jacobian = torch.autograd.functional.jacobian
+    torch.testing.assert_close(jacobian(model, x, vectorize=True), jacobian(model, x))

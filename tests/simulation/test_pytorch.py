@@ -4,6 +4,8 @@ import copy
 import importlib
 import io
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -284,3 +286,27 @@ def test_ranges_follow_the_network_inside_a_task(device):
     if device == "cuda":
         torch.testing.assert_close(task.net(x.cuda()).cpu(), expected)
     assert torch.equal(task.net.cpu()(x), expected)
+
+
+class Recomputing(Residual):
+    def forward(self, x):
+        return checkpoint(super().forward, x.requires_grad_(), use_reentrant=True)
+
+
+@pytest.mark.slow
+def test_a_model_unpickled_in_a_new_process_recomputes_quantized(tmp_path):
+    x = torch.randn(4, 3, 8, 8)
+    model = quantize(Recomputing(), x.clone(), "a4w4").train()
+    torch.save((model, x, gradients(copy.deepcopy(model), x.clone())), tmp_path / "model.pt")
+    program = (
+        "import torch; from tests.tools import gradients; model, x, expected = torch.load('model.pt', weights_only=False);"
+        "torch.testing.assert_close(gradients(model, x), expected)"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused_by_name():
+    x = torch.randn(4, 3, 8, 8)
+    with pytest.raises(qat.QatError, match=r"TorchScript.*qat\.export"):
+        torch.jit.script(quantize(Residual(), x))

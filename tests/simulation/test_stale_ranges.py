@@ -132,7 +132,7 @@ def test_the_callback_measures_it_too():
 
     task = Task()
     task.net = faint()
-    fit(task, qat.QuantizationAwareTraining(config()), data=DataLoader(X, 8), max_epochs=4)
+    fit(task, qat.QuantizationAwareTraining(config()), train=DataLoader(X, 8), max_epochs=4)
     assert task.net.eval()(X).max() > 0.98
 
 

@@ -219,6 +219,21 @@ def sharded_against_replicated(folder):
     return found
 
 
+def sharding_after_calibration(folder):
+    """How one step changes each learned scale, while the weights stand still."""
+
+    def stepped(model):
+        before = ranges(model)
+        model.train()(images).square().mean().backward()
+        qat.step(model)
+        return torch.cat([(scale / before[name][0]).flatten() for name, (scale, _) in ranges(model).items()])
+
+    torch.manual_seed(0)
+    images, config = torch.randn(16, 32), qat.get_config("a8w4", overrides=list(LEARNED))
+    model = fully_shard(qat.calibrate(qat.prepare(Plain().net, config, images), [images]))
+    return {"sharded": stepped(model), "whole again": stepped(qat.load(Plain().net, whole_state(model)))}
+
+
 def refusals(folder):
     attempts = {
         "tensor parallel": lambda: fit(Deep(), callback(), strategy=ModelParallelStrategy(1, 2), devices=2),

@@ -61,6 +61,7 @@ class Launch:
 def launch(tmp_path_factory):
     cases = ["uneven_data", "against_one_process", "branches", "manual_optimization", "collectives", "checkpoints"]
     cases += ["sharded_against_replicated", "refusals", "plain_loop", "synchronized_batchnorm"]
+    cases += ["sharding_after_calibration"]
     return Launch(tmp_path_factory.mktemp("ranks"), *cases)
 
 
@@ -136,6 +137,12 @@ def test_a_checkpoint_from_two_ranks_loads_on_one(launch, engine):
 def test_sharding_changes_no_range(launch):
     found, _ = launch["sharded_against_replicated"]
     torch.testing.assert_close(found["fsdp"], found["ddp"])
+
+
+@pytest.mark.parametrize("state", ["sharded", "whole again"])
+def test_sharding_and_unsharding_leave_learned_scales_alone(launch, state):
+    for found in launch["sharding_after_calibration"]:
+        assert (found[state] - 1).abs().max() < 0.05
 
 
 def test_what_fsdp_cannot_do_is_refused_by_name(launch):
