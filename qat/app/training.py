@@ -62,7 +62,7 @@ class Training:
             return bool(fabric.launch(self._run_rank))
         reasons: SimpleQueue[BaseException] = multiprocessing.get_context("spawn").SimpleQueue()
         try:
-            return bool(fabric.launch(self._run_spawned_rank, reasons))
+            return bool(fabric.launch(partial(self._run_spawned_rank, reasons=reasons)))
         except ProcessException:
             if reasons.empty():
                 raise

@@ -37,15 +37,16 @@ def _token(instruction: dis.Instruction) -> str | None:
 @lru_cache(maxsize=256)
 def _outlines(code: CodeType) -> dict[Position, str]:
     """For each call and operator in a function. Tokens are sorted, since their order is the compiler's choice."""
-    tokens, spans = [], {}
+    tokens = []
+    spans: dict[tuple[tuple[int, int], tuple[int, int]], Position] = {}
     for instruction in dis.get_instructions(code):
-        first, last, start, end = position = instruction.positions or (None, None, None, None)
+        first, last, start, end = instruction.positions or (None, None, None, None)
         if first is None or last is None or start is None or end is None:
             continue
         if (token := _token(instruction)) is not None:
             tokens.append((token, (last, end)))
         if instruction.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX", "BINARY_OP", "UNARY_NEGATIVE"):
-            spans[(first, start), (last, end)] = tuple(position)
+            spans[(first, start), (last, end)] = (first, last, start, end)
     alike = defaultdict(list)
     for (begins, ends), span in sorted(spans.items()):
         alike[",".join(sorted(token for token, place in tokens if begins < place <= ends))].append(span)

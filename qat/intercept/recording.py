@@ -181,8 +181,8 @@ class _Recording(Call):
         super().__init__(owner, scope)
         self.recorder = recorder
         if recorder.numbered and owner is not None:
-            recorder.passes.append(lines := {})
-            self.note_call = partial(_note_call, lines)
+            recorder.passes.append({})
+            self.note_call = partial(_note_call, recorder.passes[-1])
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for tensor in tensors_in([args, kwargs]):

@@ -66,7 +66,7 @@ def reestimate_batchnorm(
         weight.norm.variance.module for weight in simulation.quantizers.folded if weight.norm and weight.block is None
     }
     for norm, *of_ranks in zip(sums, *gathered, strict=True):
-        size, total, squares = sum(of_ranks)
+        size, total, squares = np.sum(of_ranks, axis=0)
         mean, seen = total / size.clip(min=1), size > 1
         _overwrite(norm.running_mean, mean, seen)
         if norm not in fixed:

@@ -275,6 +275,8 @@ def _check_zero_point_dtype(dtype: torch.dtype, format: NumberFormat) -> None:
             raise ConfigError(f"zero_point_dtype is {dtype}, but the float domain needs a floating-point dtype.")
     elif not dtype.is_floating_point:
         least, greatest = integer_limits(dtype)
+        lowest: float
+        highest: float
         if format.mapping != "affine":
             lowest = highest = math.trunc(format.middle)
         else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from functools import partial
 
+from qat.quantizers.ranges import Quantizer
 from qat.report.bench import Bench
 from qat.report.contents import LayerRow
 from qat.report.coverage import ROOT, module_of
@@ -27,7 +28,7 @@ def by_part(bench: Bench) -> dict[str, float]:
     simulation = bench.simulation
     if not 0 < len(simulation.quantizers.weights) < len(simulation.quantizers):
         return {}
-    weights = set(simulation.quantizers.weights)
+    weights: set[Quantizer] = set(simulation.quantizers.weights)
     others = {"weights": set(simulation.quantizers) - weights, "activations": weights}
     found = {part: bench.compare(partial(Sparing, simulation, spared=spared)) for part, spared in others.items()}
     return {part: sqnr for part, sqnr in found.items() if sqnr is not None}

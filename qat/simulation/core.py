@@ -147,8 +147,8 @@ class Simulation:
         if lagging:
             self.eval_only_lag = False
             self.warn(
-                f"Only eval mode reaches {some(sorted(lagging))}, so training has not moved its range. Give qat.prepare "
-                "total_steps=, so that the last step measures it, or call qat.calibrate."
+                f"Only eval mode reaches {some(sorted(lagging))}, so training has not moved its range. "
+                "Give qat.prepare total_steps=, so that the last step measures it, or call qat.calibrate."
             )
 
     @torch.no_grad()

@@ -74,7 +74,7 @@ class WeightWatch:
     @torch.no_grad()
     def _sample(self) -> _Sample:
         weights = [weight for weight in self._weights() if weight.numel() and not weight.is_meta]
-        parts = [w[(slice(_VALUES), *[-1] * (w.ndim - 1))] if w.ndim else w[None] for w in weights]
+        parts = [w[:_VALUES].movedim(0, -1)[(-1,) * (w.ndim - 1)] if w.ndim else w[None] for w in weights]
         parts = [part for part in parts if part.device == parts[-1].device] or [torch.zeros(0, device="cpu")]
         return _Sample(torch.cat(parts), [len(part) for part in parts], [weight.shape for weight in weights])
 

@@ -299,7 +299,8 @@ def test_a_model_unpickled_in_a_new_process_recomputes_quantized(tmp_path):
     model = quantize(Recomputing(), x.clone(), "a4w4").train()
     torch.save((model, x, gradients(copy.deepcopy(model), x.clone())), tmp_path / "model.pt")
     program = (
-        "import torch; from tests.tools import gradients; model, x, expected = torch.load('model.pt', weights_only=False);"
+        "import torch; from tests.tools import gradients;"
+        "model, x, expected = torch.load('model.pt', weights_only=False);"
         "torch.testing.assert_close(gradients(model, x), expected)"
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

@@ -206,7 +206,11 @@ def test_an_average_of_state_dicts_has_whole_zero_points(tmp_path):
     before = copy.deepcopy(average.state_dict())
     assert any(value.frac().any() for key, value in before.items() if key.endswith("offset"))
     expected = average(X)
-    assert all(torch.equal(value, before[key]) for key, value in average.state_dict().items() if "scale" in key or "offset" in key)
+    assert all(
+        torch.equal(value, before[key])
+        for key, value in average.state_dict().items()
+        if "scale" in key or "offset" in key
+    )
     assert torch.equal(qat.load(mlp(), before).eval()(X), expected)
     assert sqnr(load_runner(qat.export(average, tmp_path / "model.onnx", X).path)(X)[0], expected) > 50
 
