@@ -77,7 +77,7 @@ def marked_model(request: Request, *, fusing: bool) -> MarkedModel:
     markers, flat = _Markers(fusing), request.flat
     program = trace(request.simulation, flat, markers, request.dynamic_axes, request.in_float)
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
-        node.target = torch.ops.aten.reshape.default  # the exporter's attention has other strides than PyTorch's
+        node.target = torch.ops.aten.view_copy.default  # the exporter's attention has other strides than PyTorch's
     program.graph_module.recompile()
     try:
         exported = torch.onnx.export(program, opset_version=OPSET, dynamo=True, optimize=True, verbose=False)
