@@ -21,7 +21,7 @@ from qat.app.job import PHASES, Job
 from qat.checkpoint.files import read
 from qat.config import QuantConfig
 from qat.errors import ConfigError, QatError, QatWarning
-from qat.files import atomic_path
+from qat.files import atomic_path, naming_a_full_disk
 from qat.integrations.lightning import private
 from qat.simulation.core import simulation_of
 from qat.training.late_rounding import as_begun
@@ -112,7 +112,8 @@ class PhaseCheckpoint(Checkpoint):
         self.divergence.check(trainer)
         # Not `atomic_path`, because all ranks take part in saving and only the first one writes.
         scratch = self.job.checkpoint(f".{name}")
-        trainer.save_checkpoint(scratch, weights_only=False)
+        with naming_a_full_disk(self.job.checkpoint(name)):
+            trainer.save_checkpoint(scratch, weights_only=False)
         if trainer.is_global_zero:
             os.replace(scratch, self.job.checkpoint(name))
         trainer.strategy.barrier()
