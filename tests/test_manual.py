@@ -15,6 +15,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_examples_run(tmp_path):
     # In a process of their own, since they register ops and observers. Pages that need more have tests of their own.
     pages = [

@@ -148,6 +148,7 @@ def actions(*names):
     return st.lists(st.sampled_from(["calibrate", "train", "copy", "reload", *names]), min_size=1, max_size=4)
 
 
+@pytest.mark.slow
 @SETTINGS
 @given(sources(), PLACEMENTS, actions())
 def test_16_bits_stay_near_float(source, placement, names):
@@ -159,6 +160,7 @@ def test_16_bits_stay_near_float(source, placement, names):
             assert sqnr(user.outputs(user.model), user.outputs(qat.remove(copy.deepcopy(user.model)))) > 50
 
 
+@pytest.mark.slow
 @SETTINGS
 @given(sources(), st.sampled_from(["a8w8", "a8w4", "a16w8"]), PLACEMENTS, st.booleans(), actions("export"))
 def test_every_path_gives_the_same_numbers(source, precision, placement, per_channel, names):

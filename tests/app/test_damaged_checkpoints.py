@@ -21,6 +21,7 @@ def truncate(folder, name="last"):
     Path("fits.txt").write_text("")
 
 
+@pytest.mark.slow
 def test_a_sweeps_job_and_a_resume_go_on_from_the_checkpoint_beside_it():
     command = ("-m", *RUN, "hydra.sweep.dir=sweep")
     assert ended(*command, at="qat 6 raise") == 1

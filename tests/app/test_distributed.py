@@ -8,6 +8,8 @@ from qat.cli import main
 from tests.app.own import STOPPABLE, fits
 from tests.app.running import SHORT, TINY, ended, place_of, results_in, train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def loopback(monkeypatch):
@@ -30,7 +32,6 @@ def test_fsdp_gives_checkpoints_that_load_in_one_process():
     assert stages["qat"]["test"]["accuracy"] > stages["float"]["test"]["accuracy"] - 0.05
 
 
-@pytest.mark.slow
 def test_sigterm_reaches_the_ranks_which_save_one_step_together():
     command = (*TINY, STOPPABLE, "trainer=ddp", "hydra.run.dir=run")
     assert ended(*command, at="float 2 term-parent") == 143
@@ -38,7 +39,6 @@ def test_sigterm_reaches_the_ranks_which_save_one_step_together():
     assert not list(Path().glob("outputs/cache/*.ckpt"))
 
 
-@pytest.mark.slow
 def test_nan_on_one_rank_ends_all_with_the_plain_error(capfd):
     assert ended(*TINY, STOPPABLE, "trainer=ddp", "hydra.run.dir=run", at="float 3 nan") == 2
     printed = capfd.readouterr().err

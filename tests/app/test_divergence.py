@@ -83,6 +83,7 @@ def test_with_finite_weights(capsys, fault, expected):
     assert not Path("run/results.json").exists()
 
 
+@pytest.mark.slow
 def test_nan_weights_of_an_earlier_release_are_neither_reused_nor_started_from(capsys):
     train(*FLOAT, folder="first")
     (path,) = cached()

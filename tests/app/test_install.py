@@ -6,7 +6,11 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from tests.app.running import ROOT, SHORT
+
+pytestmark = pytest.mark.slow
 
 
 def run(*command, **options):

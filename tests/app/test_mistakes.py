@@ -75,6 +75,7 @@ def test_mistake(capsys, arguments, expected):
     assert expected in refused(capsys, *arguments.split())
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named(capsys, finished):
     Path("cut.ckpt").write_bytes((finished / "checkpoints/qat.ckpt").read_bytes()[:5000])
     assert "cut.ckpt" in refused(capsys, "ckpt_path=cut.ckpt")

@@ -2,11 +2,14 @@
 
 import shutil
 
+import pytest
+
 from qat.checkpoint import stored_config
 from tests.app.running import train, weights_in
 from tests.released.make import COMMAND, GOLDEN
 
 
+@pytest.mark.slow
 def test_it_resumes_on_the_stored_grids():
     shutil.copy(GOLDEN / "command.ckpt", "old.ckpt")
     assert train(*COMMAND, "trainer.accelerator=cpu", "ckpt_path=old.ckpt")["complete"]

@@ -15,6 +15,7 @@ RUN = (*TINY, STOPPABLE, "precision=a8w4", "cache_dir=null")
 
 
 # An epoch has four steps.
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", ["float 5", "calibrated 0", "qat 1", "qat 5", "qat 7"])
 def test_a_resumed_run_equals_one_that_never_stopped(stop, monkeypatch):
     arguments = (*RUN, "checkpoint_every_n_steps=2")
@@ -27,6 +28,7 @@ def test_a_resumed_run_equals_one_that_never_stopped(stop, monkeypatch):
     assert_same_run("whole", "resumed")
 
 
+@pytest.mark.slow
 def test_resuming_after_sigkill_needs_only_the_folder():
     environment = {**os.environ, "STOP_AT": "qat 6 kill"}
     killed = subprocess.run([sys.executable, ROOT / "train.py", *RUN, "hydra.run.dir=killed"], env=environment)

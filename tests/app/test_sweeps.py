@@ -20,6 +20,8 @@ from qat.config import get_config
 from tests.app.own import STOPPABLE, fits
 from tests.app.running import ROOT, TINY, assert_same_weights, results_in, train, weights_in
 
+pytestmark = pytest.mark.slow
+
 FLOAT_LR = 0.02
 
 

@@ -33,6 +33,7 @@ def digits_test_split():
     return next(iter(data.test_dataloader()))
 
 
+@pytest.mark.slow
 def test_the_default_run_and_the_five_precisions(capsys):
     main([])
     printed = capsys.readouterr().out
@@ -83,6 +84,7 @@ def test_the_default_run_and_the_five_precisions(capsys):
     assert sizes["a8w4"] < sizes["a8w8"] < sizes["a16w16"] < results["stages"]["float"]["size_bytes"]
 
 
+@pytest.mark.slow
 def test_an_own_lightning_module_without_forward():
     results = train(*TINY, "model.hidden=8", "precision=a8w4", "export=auto")
     assert results["metric"] == {"name": "mse", "mode": "min"}
@@ -181,6 +183,7 @@ def test_exporting_a_finished_run(capsys):
     assert "quantized_decomposed" in str(torch.export.load("deploy/net.pt2").graph)
 
 
+@pytest.mark.slow
 def test_the_table_scores_a_pte_file(capsys):
     import executorch.kernels.quantized  # noqa: F401
     from executorch.runtime import Runtime
@@ -199,6 +202,7 @@ def test_the_table_scores_a_pte_file(capsys):
     assert (predicted == labels).float().mean() == pytest.approx(accuracy(results, "exported"))
 
 
+@pytest.mark.slow
 def test_a_missing_extra_gives_the_install_command_and_loses_nothing(capsys, monkeypatch):
     with monkeypatch.context() as patch:
         for name in ("onnx", "onnxscript", "onnxruntime"):

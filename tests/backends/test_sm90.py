@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 QUANTIZING = [
     "blockwise._forward",
     "blockwise._backward",

@@ -6,6 +6,8 @@ import qat
 from qat.export import check_format, load_runner
 from tests.export import nets
 
+pytestmark = pytest.mark.slow
+
 
 def program_codes(path):
     """Each weight of a .pt2 file, less its zero point."""

@@ -20,6 +20,7 @@ from qat.simulation.core import simulation_of
 from tests.export import nets
 
 
+@pytest.mark.slow
 def test_training_goes_on_as_if_there_had_been_no_export(tmp_path):
     model = nets.trained("a8w4").train()
     model.body.eval()
@@ -33,6 +34,7 @@ def test_training_goes_on_as_if_there_had_been_no_export(tmp_path):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_in_place_relu_gives_the_same_file(tmp_path):
     files = {}
     for inplace in (False, True):
@@ -44,6 +46,7 @@ def test_in_place_relu_gives_the_same_file(tmp_path):
     assert b"nets.py" not in files[True][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "suffix"), [("a16w16", "onnx"), ("a8w8", "onnx"), ("a8w8", "pte")])
 def test_a_bias_beyond_int32(tmp_path, precision, suffix):
     model, x = nn.Sequential(nn.Linear(8, 4)), torch.randn(32, 8) * 1e-3
@@ -76,6 +79,7 @@ class Text(nn.Module):
         return Scores(-logits if flag else logits, ids.amax(1))
 
 
+@pytest.mark.slow
 def test_keywords_nested_inputs_and_a_dataclass(tmp_path):
     def batch(count, length):
         ids = torch.randint(20, (count, length))
@@ -99,6 +103,7 @@ def test_a_submodule_of_a_bf16_model_under_inference_mode(tmp_path):
     assert load_runner(result.path)(x)[0].shape == (8, 8, 8, 8)
 
 
+@pytest.mark.slow
 def test_verification_finds_the_layer_that_was_tampered_with(tmp_path, monkeypatch):
     write = Onnx.write
 
@@ -176,11 +181,13 @@ def test_a_missing_runtime_gives_the_install_command(monkeypatch):
         formats.by_name("onnx")
 
 
+@pytest.mark.slow
 def test_import_loads_no_runtime():
     code = "import sys, qat; assert callable(qat.export); assert not {'onnx', 'executorch', 'hydra'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_the_manuals_example(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs" / "export.md").read_text()
     monkeypatch.chdir(tmp_path)

@@ -33,6 +33,7 @@ def ops_of(graph):
     return Counter(node.op_type for node in graph.node)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["a8w8", "a8w4"])
 @pytest.mark.parametrize(("make", "convs"), [(float_net, 2), (Mobile, 3)])
 def test_convolutions_reach_integer_kernels(make, convs, precision, tmp_path):
@@ -47,6 +48,7 @@ def test_convolutions_reach_integer_kernels(make, convs, precision, tmp_path):
             assert weight.shape[1] == 1 or 2 * 255 * np.abs(weight.astype(int)).max() < 2**15
 
 
+@pytest.mark.slow
 def test_a_transformer_s_products_reach_integer_kernels(tmp_path):
     exported = qat.export(calibrated(Attending(), "a8w8"), tmp_path / "model.onnx", held_out(2), verify=True)
     assert exported.verification.float_layers == ()
@@ -58,6 +60,7 @@ def test_grouped_weights_reach_matmulnbits(tmp_path):
     assert ops_of(as_run(model, x, tmp_path))["MatMulNBits"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [nn.GRU, nn.LSTM])
 def test_a_recurrent_layer_s_weights_are_not_dequantized_in_each_call(make, tmp_path):
     x = torch.randn(2, 5, 8)

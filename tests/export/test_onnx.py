@@ -46,6 +46,7 @@ def assert_agrees(model, path, x, output):
         assert nets.steps(model, x, run(path, x, optimize=optimize), output) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "weights"),
     [
@@ -79,6 +80,7 @@ def test_the_five_precisions(tmp_path, precision, weights):
         assert (fused["QLinearConv"], fused["QLinearAdd"], fused["QGemm"], fused["QuantizeLinear"]) == (2, 1, 1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -117,6 +119,7 @@ def test_a_matmul_in_blocks(tmp_path, precision):
         assert (run(path, x) - model(x)).norm() < 0.01 * model(x).norm()
 
 
+@pytest.mark.slow
 def test_attention_quantized_inside(tmp_path):
     model = nets.calibrated(nets.Attending(), "a8w8", overrides=["attention=inside"])
     verification = qat.export(model, tmp_path / "net.onnx", nets.held_out(2), verify=[nets.held_out(7)]).verification

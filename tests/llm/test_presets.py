@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import qat
-from qat.simulation.core import simulation_of
 from tests.llm.tiny import build, calibrated, logits
 
 ROUNDING = ("weight.observer=minmax", "weight.learned=false")
@@ -51,5 +50,5 @@ def test_an_indivisible_width_is_refused_with_the_ways_out():
     model = build(intermediate_size=48)
     with pytest.raises(qat.ConfigError, match=r"down_proj.weight sums over 48 .* weight.indivisible=channel"):
         calibrated(model, "w4g32")
-    ranges = simulation_of(calibrated(model, "w4g32", "weight.indivisible=channel")).ranges()
+    ranges = qat.quantizers(calibrated(model, "w4g32", "weight.indivisible=channel"))
     assert ranges["model.layers.0.mlp.down_proj.weight"].scale.shape == (32, 1)

@@ -32,6 +32,7 @@ def test_perplexity_is_that_of_transformers_own_loss(folder):
     assert scores["test/perplexity"] == pytest.approx(transformers_perplexity(task.network, data.sequences["test"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "compensated"),
     [

@@ -76,6 +76,7 @@ def _rank(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_ranks_end_with_the_same_model(tmp_path):
     torch.multiprocessing.start_processes(_rank, (tmp_path,), nprocs=2, start_method="spawn")
     (first, output, rounded), (second, other, twin) = (torch.load(tmp_path / rank) for rank in "01")
@@ -88,6 +89,7 @@ def test_two_ranks_end_with_the_same_model(tmp_path):
     assert_same_state(rounded, calibrated(Residual(), config(*AT_CALIBRATION), both).state_dict())
 
 
+@pytest.mark.slow
 def test_the_compiled_model_gets_the_same_gradients():
     x = torch.randn(8, 4)
     model = calibrated(mlp(4, 8, 3), everything(), [x])
@@ -98,6 +100,7 @@ def test_the_compiled_model_gets_the_same_gradients():
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [(), AT_CALIBRATION])
 def test_the_exported_file_computes_what_eval_does(tmp_path, more):
     import onnxruntime

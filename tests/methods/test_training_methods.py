@@ -74,8 +74,9 @@ def test_a_layer_that_starts_at_zero_learns_under_a_learned_range():
 def test_calibrating_an_untrained_norm_is_noted(caplog):
     model = calibrated(Residual(), config(), images())
     assert "never been trained" in caplog.text
+    train(model, images())
     caplog.clear()
-    qat.calibrate(train(model, images()), images())
+    qat.calibrate(model, images())
     assert not caplog.text
 
 

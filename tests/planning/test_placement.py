@@ -55,6 +55,7 @@ def test_placement_goes_by_op_and_not_by_width():
     assert {each.spec.bits for name, each in wide.items() if not name.endswith("weight")} == {16}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*far from its float ones")
 @pytest.mark.parametrize("target", ["onnx", "xnnpack"])
 @pytest.mark.parametrize("make", [resnet18, mobilenet_v2])

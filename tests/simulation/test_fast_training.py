@@ -98,6 +98,7 @@ CONFIGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", CONFIGS)
 @pytest.mark.parametrize(("backend", "device"), [("auto", "cpu"), ("triton", DEVICE)])
 def test_values_gradients_and_ranges_equal_the_reference(config, backend, device):

@@ -39,6 +39,7 @@ def test_a_module_keeps_each_lines_range(encode, prepared_with_hint):
         assert sqnr(twin(X)[0], exact(X)[0]) > 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fullgraph", [True, False])
 def test_the_compiler_tells_the_lines_apart(fullgraph):
     def broken(self, x):

@@ -27,6 +27,7 @@ def with_gradients(model, batch):
     return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::qat.QatWarning")
 @pytest.mark.parametrize("name", ZOO)
 def test_any_model(name):

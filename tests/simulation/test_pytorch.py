@@ -192,6 +192,7 @@ def test_generate_with_a_cache(name):
     assert levels(torch.stack(model.generate(prompt, **options).logits)) <= 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mobilenet_v3", "vit", "encoder", "gpt2", "llama"])
 def test_compiles_into_one_graph(name):
     model, inputs = zoo.build(name)
@@ -206,6 +207,7 @@ def test_compiles_into_one_graph(name):
         torch.testing.assert_close(output(compiled(**batch)), output(model(**batch)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "overrides"), [("inductor", ()), ("aot_eager", LEARNED)])
 def test_compiled_training_agrees_with_eager(backend, overrides):
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -218,6 +220,7 @@ def test_compiled_training_agrees_with_eager(backend, overrides):
         torch.testing.assert_close(scales, expected_scales, atol=0, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_compiling_around_a_graph_break_or_only_a_part():
     model, inputs = zoo.build("branching")
     batches = [inputs()["x"]]
@@ -257,6 +260,7 @@ def test_compiled_checkpointing_is_right_or_raises():
     torch.testing.assert_close(list(found.values()), list(expected.values()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["unet", "vit", "encoder", "llama"])
 def test_torch_export(name):
     model, inputs = zoo.build(name)

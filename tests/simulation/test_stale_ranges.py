@@ -118,7 +118,7 @@ def test_the_last_step_measures_what_only_eval_mode_reaches(overrides):
     qat.calibrate(model, [X])
     twin = qat.prepare(in_float(model).net, config("a8w8", *overrides), X)
     qat.calibrate(twin, [X])
-    assert train(model, 150).eval()(X).max() > 0.98
+    torch.testing.assert_close(train(model, 150).eval()(X), model.net(X).tanh(), rtol=0, atol=1 / 255)
     assert torch.equal(model.net(X), train(twin.train(), 150).eval()(X))
 
 

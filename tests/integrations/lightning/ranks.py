@@ -35,9 +35,10 @@ KINDS = {
     "histogram": ("activation.observer=histogram", "activation.learned=false"),
     "learned": (*LEARNED, "weight.granularity=tensor"),
 }
+_UNCORRECTED = "methods.correct_bias=false"  # its median of means depends on how a batch is split between ranks
 SYNCHRONIZED = {
-    "observed": KINDS["minmax"],
-    "learned and re-estimated": (*KINDS["learned"], "methods.reestimate_batchnorm=true"),
+    "observed": (*KINDS["minmax"], _UNCORRECTED),
+    "learned and re-estimated": (*KINDS["learned"], _UNCORRECTED, "methods.reestimate_batchnorm=true"),
 }
 
 
@@ -223,10 +224,11 @@ def sharding_after_calibration(folder):
     """How one step changes each learned scale, while the weights stand still."""
 
     def stepped(model):
-        before = ranges(model)
+        before = simulation_of(model).quantizers.ranges()
         model.train()(images).square().mean().backward()
         qat.step(model)
-        return torch.cat([(scale / before[name][0]).flatten() for name, (scale, _) in ranges(model).items()])
+        after = simulation_of(model).quantizers.ranges()
+        return torch.cat([(after[name].scale / before[name].scale).flatten() for name in before])
 
     torch.manual_seed(0)
     images, config = torch.randn(16, 32), qat.get_config("a8w4", overrides=list(LEARNED))

@@ -13,7 +13,8 @@ import qat
 from qat.export import load_runner
 from qat.simulation.core import simulation_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*far from its float ones")  # random weights find random boxes
+# Random weights find random boxes.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*far from its float ones")]
 
 SIZE = 96
 SMALL = {"num_classes": 3, "min_size": SIZE, "max_size": SIZE}

@@ -31,6 +31,8 @@ from tests.integrations.lightning.support import (
 )
 from tests.integrations.lightning.test_checkpoint import Payload
 
+pytestmark = pytest.mark.slow
+
 ENGINES = ["ddp", "fsdp", "fsdp folder"]
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 

@@ -265,6 +265,7 @@ def test_lazy_layers():
     assert is_quantized(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole", [True, False], ids=["module", "submodule"])
 def test_a_compiled_module_trains_as_the_eager_one_does(whole):
     eager, model = Classifier(), Classifier()
@@ -345,6 +346,7 @@ def test_an_unknown_strategy_is_refused_by_name():
         fit(Classifier(), callback(), strategy=Exotic())
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_2000_steps():
     marks = []
 

@@ -19,6 +19,7 @@ def options(precision, loss_scale=2.0**10):
     return {"accelerator": DEVICE, "plugins": [MixedPrecision("16-mixed", DEVICE, scaler)]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learned", [False, True])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed", "bf16-true"])
 def test_training_and_testing_from_the_checkpoint(precision, learned, tmp_path):

@@ -64,6 +64,7 @@ def test_a_lone_callback_calibrates_for_a_test():
     assert not differing(*map(snapshot, models.values()))
 
 
+@pytest.mark.slow
 def test_lightning_alone_does_not_import_it_and_a_late_import_is_named():
     code = """
 import sys, qat

@@ -60,6 +60,7 @@ def test_from_every_step(tmp_path):
     resumes_exactly(tmp_path, {"every_n_train_steps": 1}, range(1, 18), max_epochs=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 18}], ids=str)
 @pytest.mark.parametrize(
     ("saver", "options", "steps"),
@@ -75,6 +76,7 @@ def test_from_wherever_lightning_saves(saver, options, steps, limit, tmp_path):
     resumes_exactly(tmp_path, saver, steps, **options, **limit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -212,6 +214,7 @@ def score_then_die():
     run(Killed(), ModelCheckpoint("killed", every_n_train_steps=4, save_last=True), max_epochs=3)
 
 
+@pytest.mark.slow
 def test_in_a_new_process_after_sigkill():
     child = in_new_process("score_then_die()")
     assert child.returncode == -signal.SIGKILL, child.stderr
