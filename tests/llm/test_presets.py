@@ -51,4 +51,4 @@ def test_an_indivisible_width_is_refused_with_the_ways_out():
     with pytest.raises(qat.ConfigError, match=r"down_proj.weight sums over 48 .* weight.indivisible=channel"):
         calibrated(model, "w4g32")
     ranges = qat.quantizers(calibrated(model, "w4g32", "weight.indivisible=channel"))
-    assert ranges["model.layers.0.mlp.down_proj.weight"].scale.shape == (32, 1)
+    assert ranges["model.layers.0.mlp.down_proj.weight"].scale.shape == (32,)
