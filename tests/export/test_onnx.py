@@ -12,6 +12,7 @@ from torch import nn
 
 import qat
 from tests.export import nets
+from tests.tools import Apply
 
 LEVELS = onnxruntime.GraphOptimizationLevel
 
@@ -190,6 +191,17 @@ def test_encodings_and_their_float_model_give_the_simulation(tmp_path):
     assert not entries
     assert nets.steps(model, x, values["output"], "head:linear") <= 1
     assert (run(float_path, x).argmax(1) == model(x).argmax(1)).float().mean() > 0.9
+
+
+def test_two_grids_in_a_row_both_round(tmp_path):
+    def branches(self, x, flag):
+        return self.head(self.wide(x * 4) if flag else self.narrow(x))
+
+    x, path = torch.randn(64, 8), tmp_path / "net.onnx"
+    model = Apply(branches, **{name: nn.Linear(8, 8) for name in ("wide", "narrow", "head")})
+    qat.calibrate(qat.prepare(model, "a8w8", (x, False)), [(x, False), (x, True)]).eval()
+    qat.export(model, path, (x, False))
+    assert torch.isclose(run(path, x), model(x, False), rtol=0, atol=1e-5).float().mean() > 0.98
 
 
 class PositionBias(nn.Module):
