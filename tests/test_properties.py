@@ -18,7 +18,10 @@ from tests.zoo import sqnr
 
 # Rounding to 4 bits may leave a random model far from float, and a tiny file is no faster than float.
 pytestmark = pytest.mark.filterwarnings(
-    "error::qat.QatWarning", "ignore:As a.w4.*far from its float ones", "ignore:.*slower than"
+    "error::qat.QatWarning",
+    "ignore:As a.w4.*far from its float ones",
+    "ignore:.*slower than",
+    "ignore:Equalization leaves out",  # a transposed weight
 )
 
 EXAMPLES = int(os.environ.get("QAT_EXAMPLES", 0))

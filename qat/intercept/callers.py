@@ -35,18 +35,19 @@ class Callers:
 
 
 def recorded(flow: Dataflow) -> dict[str, Callers]:
-    paths = {call.module for call in flow.calls}
+    paths = {call.module for call in flow.calls if call.number}
     return {path: Callers(path, [call for call in flow.calls if call.module == path]) for path in paths}
 
 
 def number(known: list[ModuleCall], passes: Iterable[dict[str, list[Origin]]]) -> list[ModuleCall]:
-    """The calls to add to `known`. Each pass has the lines that called each module in one outermost call."""
-    passes = list(passes)
-    several = {call.module for call in known} | {path for lines in passes for path in lines if len(lines[path]) > 1}
+    """The calls to add to `known`. Each pass has the lines that called each module in one outermost call.
+
+    A module's only line is noted too, so that it keeps its ranges when a later pass shows another ahead of it.
+    """
     numbers = {(call.module, call.parent, call.line.expression): call.number for call in known}
     added = []
     for lines in passes:
-        for path in sorted(several & lines.keys()):
+        for path in sorted(lines):
             keys = [(path, parent, line.expression) for parent, line in lines[path]]
             for key, (parent, line) in zip(keys, lines[path], strict=True):
                 if key not in numbers:

@@ -43,7 +43,7 @@ class Line:
 
 @dataclass(frozen=True)
 class ModuleCall:
-    """One of several lines that call a module."""
+    """A line that calls a module."""
 
     module: str
     parent: str

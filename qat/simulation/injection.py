@@ -60,9 +60,9 @@ def _record(simulation: Simulation, run: Run) -> Dataflow:
         if len(failures) == 2:
             raise failures["eval"]
         added = callers.number(calls, passes)
-        if not added:
-            break
         calls += added
+        if not any(call.number for call in added):
+            break
         tell_callers_apart(simulation, flow)
     for mode, failure in failures.items():  # a detector, for one, trains only with targets
         message = f"The inputs fail in {mode} mode ({failure!r}), so ops that run only there are not planned."

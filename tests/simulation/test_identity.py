@@ -39,6 +39,14 @@ def test_a_module_keeps_each_lines_range(encode, prepared_with_hint):
         assert sqnr(twin(X)[0], exact(X)[0]) > 30
 
 
+def test_a_line_that_a_later_batch_shows_takes_nothing_from_the_first():
+    exact = Apply(with_hint, encode=nn.Linear(8, 8)).eval()
+    model = qat.calibrate(qat.prepare(copy.deepcopy(exact), "a8w8", X), [X, (X, X / 50)]).eval()
+    assert sqnr(model(X, X / 50)[0], exact(X)[0]) > 30
+    fine, coarse = sorted(q.scale.item() for name, q in qat.quantizers(model).items() if ".input" in name)
+    assert coarse / fine == pytest.approx(50, rel=0.1)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fullgraph", [True, False])
 def test_the_compiler_tells_the_lines_apart(fullgraph):
