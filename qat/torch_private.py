@@ -34,6 +34,9 @@ def own_tensor(module: nn.Module, name: str) -> Tensor | None:
     return parameters[name] if name in parameters else module._buffers.get(name)
 
 
+MODULE_CALL = nn.Module._call_impl.__code__
+
+
 def is_stateless_leaf(module: nn.Module) -> bool:
     return not (module._modules or module._parameters or module._buffers)
 

@@ -163,8 +163,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 def _simulation_over(model: nn.Module) -> Simulation:
     """The simulation of a prepared model, also for a part of it or a wrapper around it."""
-    found = (scopes.scope_of(module) for module in model.modules())
-    owners = {scope.owner for scope in found if scope is not None and isinstance(scope.owner, Simulation)}
+    owners = {scope.owner for scope in scopes.scopes_in(model) if isinstance(scope.owner, Simulation)}
     if len(owners) > 1:
         raise QatError("This model holds parts that were prepared separately. Export each part by itself.")
     return owners.pop() if owners else require_simulation(model)

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from qat import torch_private
 from qat.errors import QatError
-from qat.intercept import compiling, expressions, ops
+from qat.intercept import compiling, expressions, ops, sharing
 from qat.intercept.callers import Callers
 from qat.intercept.frozen_norms import FrozenNorm
 from qat.intercept.matching import AmbiguousLine
@@ -164,6 +164,9 @@ def _run_leaf(scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
     """A stateless leaf is no boundary for call sites, so each line that calls `self.relu` is a site of its own."""
     call = current_call()
     if call is None or call.owner is not scope.owner or call.scope is None or call.scope.is_loss:
+        is_outermost = (call is None or call.owner is not scope.owner) and not torch.compiler.is_dynamo_compiling()
+        if is_outermost and sharing.may_be_shared(scope.module) and sharing.is_called_by_another_model(scope.owner):
+            return scope.forward(args, kwargs)
         return _run(scope, *args, **kwargs)
     if (result := _shortcut(call, scope, args, kwargs)) is not None:
         return result
@@ -226,9 +229,20 @@ def scope_of(module: nn.Module) -> Scope | None:
     return module.__dict__.get("_qat_scope")
 
 
+def scopes_in(model: nn.Module) -> list[Scope]:
+    """Those of a prepared model, a part of one or a wrapper around it. None for a float model that shares a module."""
+    found = [scope for module in model.modules() if (scope := scope_of(module)) is not None]
+    owners = {scope.owner for scope in found if not sharing.may_be_shared(scope.module)}
+    has_weights = next(model.parameters(), None) is not None
+    return [scope for scope in found if scope.owner in owners or not has_weights]
+
+
 def attach(model: nn.Module, owner: Any, begin: Begin, opaque: type[nn.Module]) -> None:
     """Give a scope to each module that has none. No mode sees the ops inside a module of the type `opaque`."""
     _rebind_recomputation()
+    for twin in sharing.copy_shared(model, owner):
+        detach(twin)
+        torch_private.follow_moves(twin, None)
     for path, module in named_scopes(model):
         if scope_of(module) is None and torch_private.has_forward(module):
             scope = Scope(owner, begin, path, module, isinstance(module, opaque))

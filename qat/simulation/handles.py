@@ -230,7 +230,7 @@ class Quantizers(Mapping[str, QuantizerHandle]):
 def _locate(model: nn.Module) -> tuple[Simulation, list[str]]:
     """The simulation of a prepared model or of a part of one, and the names of that part's quantizers."""
     model = unwrapped(model)
-    own = [scope for module in model.modules() if (scope := scopes.scope_of(module)) is not None]
+    own = scopes.scopes_in(model)
     simulation = own[0].owner if own and model in own[0].owner.model.modules() else require_simulation(model)
     paths = {scope.path for scope in own}
     used = {
@@ -252,9 +252,8 @@ def quantizers(model: nn.Module) -> Mapping[str, QuantizerHandle]:
 def disabled(model: nn.Module) -> Iterator[None]:
     """Inside, a prepared model or one of its submodules runs in float."""
     own = [module for module in model.modules() if isinstance(module, FakeQuantize)]
-    is_prepared = any(scopes.scope_of(module) for module in model.modules())
     with ExitStack() as stack:
-        if is_prepared or not own:
+        if scopes.scopes_in(model) or not own:
             simulation, names = _locate(model)
             if unwrapped(model) is simulation.model:
                 stack.enter_context(executing(simulation, lambda scope: None))

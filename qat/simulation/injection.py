@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
-from qat.intercept import callers, frozen_norms, scopes
+from qat.intercept import callers, frozen_norms, scopes, sharing
 from qat.intercept.dataflow import Dataflow
 from qat.intercept.recording import Recorder, untouched
 from qat.planning.plan import Plan
@@ -107,7 +107,7 @@ def _check_scripts(model: nn.Module, config: QuantConfig) -> None:
 def inject(model: nn.Module, config: QuantConfig, run: Run, make_methods: MethodFactory) -> Simulation:
     """Prepare a model from a function that runs it. If that fails, the model is as it was."""
     for path, module in model.named_modules():
-        if scopes.scope_of(module) is not None:
+        if scopes.scope_of(module) is not None and not (path and sharing.may_be_shared(module)):
             raise QatError(
                 f"{f'The submodule {path!r}' if path else 'This model'} is already prepared. "
                 "Call qat.remove on it first to prepare it anew."
