@@ -56,14 +56,16 @@ def naming_a_full_disk(path: Path) -> Iterator[None]:
 
 
 def lack_of_room(error: BaseException | None) -> OSError | None:
-    """The error that says so, among this one and those that led to it."""
-    seen = set()
+    """The error that says so, among this one and those that led to it. One that names its file comes first."""
+    seen, found = set(), None
     while error is not None and id(error) not in seen:
-        if isinstance(error, DiskFull) or (isinstance(error, OSError) and error.errno in _NO_ROOM):
+        if isinstance(error, DiskFull):
             return error
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            found = error
         seen.add(id(error))
         error = error.__cause__ or error.__context__
-    return None
+    return found
 
 
 def require_room(folder: Path) -> None:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import qat
-from qat.files import atomic_path
+from qat.files import atomic_path, naming_a_full_disk
 from tests.app.own import STOPPABLE, fill_disk
 from tests.app.running import TINY, assert_same_weights, ended, place_of, results_in, train, weights_in
 
@@ -50,6 +50,15 @@ def test_a_file_that_does_not_fit_leaves_the_earlier_one(write):
     assert isinstance(info.value, OSError) and info.value.errno == errno.EFBIG
     assert str(pickle.loads(pickle.dumps(info.value))) == str(info.value)
     assert [path.read_text() for path in Path().iterdir()] == ["earlier"]
+
+
+def test_the_first_file_is_named_although_the_log_then_fails_too():
+    with pytest.raises(qat.QatError, match="Cannot write to first: No space"), naming_a_full_disk(Path("folder")):
+        try:
+            with naming_a_full_disk(Path("first")):
+                raise OSError(errno.ENOSPC, "")
+        finally:
+            raise OSError(errno.ENOSPC, "")
 
 
 def test_another_error_stays_what_it_is():
