@@ -28,7 +28,7 @@ _python_format = warnings.formatwarning
 
 def configure(speaking: bool = True) -> None:
     # Lightning greets at length for each Trainer, and a run makes ten.
-    for name in ("lightning.pytorch", "lightning.fabric"):
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)

@@ -13,7 +13,8 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
-    loggers = [logging.getLogger(name) for name in ("", "qat", "lightning.pytorch", "lightning.fabric")]
+    names = "", "qat", "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"
+    loggers = [logging.getLogger(name) for name in names]
     before = [(logger.level, list(logger.handlers)) for logger in loggers]
     environment = dict(os.environ)
     yield
