@@ -22,6 +22,11 @@ class _Sample(NamedTuple):
     shapes: list[torch.Size]  # of the weights, which sharding changes
 
 
+def _column(weight: Tensor) -> Tensor:
+    index: tuple[slice | int, ...] = (slice(_VALUES), *[-1] * (weight.ndim - 1))
+    return weight[index] if weight.ndim else weight[None]
+
+
 class WeightWatch:
     """A NaN loss, another checkpoint, an average and an optimizer all reach weights all over the model."""
 
@@ -74,7 +79,7 @@ class WeightWatch:
     @torch.no_grad()
     def _sample(self) -> _Sample:
         weights = [weight for weight in self._weights() if weight.numel() and not weight.is_meta]
-        parts = [w[:_VALUES].movedim(0, -1)[(-1,) * (w.ndim - 1)] if w.ndim else w[None] for w in weights]
+        parts = [_column(w) for w in weights]
         parts = [part for part in parts if part.device == parts[-1].device] or [torch.zeros(0, device="cpu")]
         return _Sample(torch.cat(parts), [len(part) for part in parts], [weight.shape for weight in weights])
 
