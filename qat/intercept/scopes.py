@@ -164,9 +164,6 @@ def _run_leaf(scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
     """A stateless leaf is no boundary for call sites, so each line that calls `self.relu` is a site of its own."""
     call = current_call()
     if call is None or call.owner is not scope.owner or call.scope is None or call.scope.is_loss:
-        is_outermost = (call is None or call.owner is not scope.owner) and not torch.compiler.is_dynamo_compiling()
-        if is_outermost and sharing.may_be_shared(scope.module) and sharing.is_called_by_another_model(scope.owner):
-            return scope.forward(args, kwargs)
         return _run(scope, *args, **kwargs)
     if (result := _shortcut(call, scope, args, kwargs)) is not None:
         return result
@@ -181,8 +178,14 @@ def _run_leaf(scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
 expressions.stop_at(_run.__code__)
 
 
+def _is_borrowed(scope: Scope) -> bool:
+    if scope.is_loss or torch.compiler.is_dynamo_compiling():
+        return False
+    return sharing.may_be_shared(scope.module) and sharing.is_called_by_another_model(scope.owner)
+
+
 def _run_outermost(scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call = None if scope.is_opaque or scope.begin is None else scope.begin(scope)
+    call = None if scope.is_opaque or scope.begin is None or _is_borrowed(scope) else scope.begin(scope)
     if call is None:
         return scope.forward(args, kwargs)
     compiling.show_ops()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
+from itertools import chain
 from types import FrameType
 from typing import Any
 
@@ -37,8 +38,8 @@ def is_called_by_another_model(owner: Any) -> bool:
     while frame is not None:
         # PyTorch's own frames hold the module whose forward is running.
         if frame.f_code is torch_private.MODULE_CALL:
-            holders = [each for each in frame.f_locals["self"].modules() if torch_private.own_parameters(each)]
-            if holders:
-                return all(_owner(holder) is not owner for holder in holders)
+            holders = filter(torch_private.own_parameters, frame.f_locals["self"].modules())
+            if (first := next(holders, None)) is not None:
+                return all(_owner(holder) is not owner for holder in chain([first], holders))
         frame = frame.f_back
     return False
