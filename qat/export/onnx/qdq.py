@@ -128,10 +128,9 @@ def _hide_patterns(graph: ir.Graph) -> None:
 
 def _misleading_inputs(node: ir.Node) -> list[int]:
     if node.op_type == "QuantizeLinear":  # two grids of one type in a row are merged into a third
-        codes = codes_of(node.inputs[0])
-        rounding = None if codes is None else codes.producer()
-        is_other = rounding is not None and rounding.inputs[1:] != node.inputs[1:]
-        return [0] if is_other and codes is not None and codes.dtype == node.outputs[0].dtype else []
+        if (codes := codes_of(node.inputs[0])) is None or (earlier := codes.producer()) is None:
+            return []
+        return [0] if earlier.inputs[1:] != node.inputs[1:] and codes.dtype == node.outputs[0].dtype else []
     if node.op_type == "Softmax":  # its integer kernel only approximates
         return [] if codes_of(node.inputs[0]) is None else [0]
     if node.op_type not in LAYERS or (data := codes_of(node.inputs[0])) is None:
