@@ -119,6 +119,8 @@ def test_the_last_step_measures_what_only_eval_mode_reaches(overrides):
     twin = qat.prepare(in_float(model).net, config("a8w8", *overrides), X)
     qat.calibrate(twin, [X])
     torch.testing.assert_close(train(model, 150).eval()(X), model.net(X).tanh(), rtol=0, atol=1 / 255)
+    if overrides != LEARNED:  # the learned range ahead of the tanh still clips
+        assert model(X).max() > 0.98
     assert torch.equal(model.net(X), train(twin.train(), 150).eval()(X))
 
 
