@@ -32,6 +32,7 @@ class FakeQuantize(RangeModule):
 
     scale: Tensor
     zero_point: Tensor
+    stand_in: Callable[[Tensor], Tensor] | None = None  # while the model is exported
 
     def __init__(
         self,
@@ -83,7 +84,16 @@ class FakeQuantize(RangeModule):
             self._observe(x)
         if self._calibrating or not self.fake_quant_enabled:
             return x
+        return self.on_grid(x) if self.stand_in is None else self.stand_in(x)
 
+    def on_grid(self, x: Tensor) -> Tensor:
+        scale, zero_point, block_size = self.grid_for(x)
+        if self.format.zero_point_domain == "float":
+            return _in_float_domain(x, scale, zero_point, self.format, block_size)
+        return self.format.quantize_dequantize(x, scale, -zero_point, block_size)
+
+    def grid_for(self, x: Tensor) -> tuple[Tensor, Tensor, Sequence[int] | None]:
+        """The scale, the zero point, and the block of `x` that shares them."""
         block_size = self._blocks_for(x.shape)
         if self.dynamic:
             scale, zero_point = self.format.qparams(*block_extrema(x, block_size))
@@ -100,9 +110,7 @@ class FakeQuantize(RangeModule):
                         f"{tuple(counts)}. Use one per tensor, or a dynamic Spec."
                     )
                 scale, zero_point = scale.reshape(counts), zero_point.reshape(counts)
-        if self.format.zero_point_domain == "float":
-            return _in_float_domain(x, scale, zero_point, self.format, block_size)
-        return self.format.quantize_dequantize(x, scale, -zero_point, block_size)
+        return scale, zero_point, block_size
 
     def commit(self) -> None:
         """Move the range by what has been observed since the last commit. Every rank must call this."""

@@ -18,6 +18,7 @@ weight:
   - {qmin: -7, qmax: 7, mappings: [symmetric, symmetric_no_clip]}
 bias: int32
 attention: inside
+residual_bits: 16
 fuse:
   conv: &clips [relu, relu6, hardtanh]
   conv_transpose: *clips

@@ -11,6 +11,7 @@ weight:
 bias: float
 attention: inside
 embedding: activation
+residual_bits: 16
 # Concatenation, pooling, sigmoid, tanh, softmax and a ReLU on its own get no quantizer.
 ops: [conv, linear, embedding, matmul, attention, add, sub, mul, div, pow, gelu, silu, prelu, leaky_relu,
       layer_norm, group_norm, rms_norm]

@@ -4,10 +4,12 @@ delegate: xnnpack
 precisions: [a8w8, a8w4]
 activation:
   - {qmin: -128, qmax: 127, granularities: [tensor]}
+  - {qmin: -128, qmax: 127, mappings: [affine], granularities: [token], dynamic: true}
 # Affine weights lower without complaint, but their zero points are ignored.
 weight:
   - {qmin: -127, qmax: 127, mappings: [symmetric, symmetric_no_clip]}
   - {qmin: -7, qmax: 7, mappings: [symmetric, symmetric_no_clip]}
+  - {qmin: -8, qmax: 7, mappings: [symmetric, symmetric_no_clip], granularities: [group]}
 # XNNPACK is handed a float bias, and rounds it to int32 itself. Training has to see that rounding.
 bias: int32
 fuse:

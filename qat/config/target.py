@@ -56,6 +56,9 @@ class Target:
     share: tuple[str, ...] = ()  # inputs and output use one range
     rules: tuple[Rule, ...] = ()  # applied after the config's
     delegate: Literal["xnnpack", "arm"] | None = None  # the ExecuTorch backend of a .pte file
+    runtime: Literal["openvino", "qnn", "tensorrt", "litert"] | None = None  # whose rules its files follow
+    residual_bits: int | None = None  # of a transformer's residual stream, where activations have fewer
+    unsupported: tuple[str, ...] = ()  # the kinds that the chip cannot run at all
     kernels: tuple[str, ...] = ()  # the kinds that the runtime can compute in integers
     float_results: tuple[str, ...] = ()  # the layers among them that can give a float result
     float_results_dynamic: bool = False  # to do so, they find a range for each token of their input
@@ -65,11 +68,19 @@ class Target:
     def __post_init__(self) -> None:
         if self.weight_limit is not None and not 1 <= self.weight_limit <= 127:
             raise ConfigError(f"target.weight_limit must be from 1 to 127, or null, not {self.weight_limit}.")
+        widths = [grid.bits for grid in self.activation] or range(specs.MIN_BITS, specs.MAX_BITS + 1)
+        if self.residual_bits is not None and self.residual_bits not in widths:
+            raise self.refusal(f"target.residual_bits={self.residual_bits}", [*widths, "null"])
 
     def as_in_format_1(self) -> Target:
-        """Without the keys that targets have gained since."""
+        """Without the keys and the grids that targets have gained since."""
         later = ("kernels", "float_results", "float_results_dynamic", "weight_mapping", "weight_limit")
-        return replace(self, **{name: getattr(Target, name) for name in later})
+        later += ("runtime", "residual_bits", "unsupported")
+        grids = {
+            part: tuple(grid for grid in getattr(self, part) if grid.granularities not in (("token",), ("group",)))
+            for part in ("activation", "weight")
+        }
+        return replace(self, **{name: getattr(Target, name) for name in later}, **grids)  # type: ignore[arg-type]
 
     @classmethod
     def from_dict(cls, data: object) -> Target:
@@ -77,7 +88,7 @@ class Target:
         fields: dict[str, Any] = {}
         for name, value in values.section(data, kinds, "target").items():
             key = f"target.{name}"
-            if name in ("ops", "share", "kernels", "float_results"):
+            if name in ("ops", "share", "kernels", "float_results", "unsupported"):
                 fields[name] = read_kinds(value, key)
             else:
                 reader = {"precisions": _read_precisions, "fuse": _read_fusions, "rules": read_rules}.get(name)
@@ -103,6 +114,14 @@ class Target:
             return weight
         return replace(weight, qmin=-limit, qmax=limit)
 
+    def widened(self, spec: Spec) -> Spec:
+        """An activation's grid in the residual stream. It has levels to spare, so nothing is clipped."""
+        bits = self.residual_bits
+        if bits is None or spec.bits >= bits or spec.dynamic or spec.scale is not None or spec.format != "int":
+            return spec
+        wide = replace(spec, qmin=-(2 ** (bits - 1)), qmax=2 ** (bits - 1) - 1, observer="minmax", learned=False)
+        return self._fit_spec(wide, "activation", set(), "target.residual_bits")
+
     def fit(self, draft: Draft, prefix: str = "") -> list[str]:
         """Adapt the draft and return what changed. An explicit setting that would have to change is refused."""
         bits = {part: draft.specs[part].bits for part in draft.quantized}
@@ -121,11 +140,12 @@ class Target:
                 for name, old in vars(before).items()
                 if old != getattr(after, name)
             ]
-        if self.bias is not None and self.bias != draft.bias and "weight" in draft.quantized:
+        has_bias_scale = draft.specs["weight"].granularity != "group"
+        if self.bias not in (None, draft.bias) and "weight" in draft.quantized and has_bias_scale:
             if "bias" in draft.explicit:
                 raise self.refusal(f"{values.join(prefix, 'bias')}={draft.bias}", [self.bias])
             changed.append(f"{values.join(prefix, 'bias')} {draft.bias} -> {self.bias}")
-            draft.bias = self.bias
+            draft.bias = self.bias or draft.bias
         return changed
 
     def refusal(self, setting: str, choices: Collection[object]) -> ConfigError:

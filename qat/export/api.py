@@ -18,16 +18,24 @@ import torch
 from torch import Tensor, nn
 
 from qat import torch_private
-from qat.config import QuantConfig
+from qat.config import QuantConfig, get_config
 from qat.errors import QatError, QatWarning
 from qat.export import formats, speed, verification
+from qat.export.blame import first_fault
+from qat.export.by_hand import hand_placed
+from qat.export.failures import BadFile, explained
 from qat.export.file_format import GraphFormat, Request, WeightsFormat, Written
+from qat.export.options import AskedAxes, dynamic_axes_of
+from qat.export.ports import Port, in_floats
 from qat.export.runner import Runner
-from qat.export.signature import DynamicAxes, FlatModel
+from qat.export.signature import FlatModel
+from qat.export.state import find_state
 from qat.export.tracing import quiet
 from qat.export.verification import Verification
+from qat.files import atomic_path
 from qat.intercept import scopes
-from qat.intercept.recording import untouched
+from qat.intercept.dataflow import Dataflow
+from qat.planning.plan import Plan
 from qat.simulation.core import Simulation, unwrapped
 from qat.simulation.inputs import require_simulation
 from qat.tables import some
@@ -43,10 +51,13 @@ class Exported:
     companions: tuple[Path, ...] = ()  # such as the float model of an .encodings file
     undelegated: tuple[str, ...] = ()  # the ops of a .pte file that its delegate did not take
     verification: Verification | None = None
+    inputs: tuple[Port, ...] = ()  # with `integer_io`, these have the scales and zero points
+    outputs: tuple[Port, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"Wrote {', '.join(map(str, (self.path, *self.companions)))} ({self.size:,} bytes)."]
         lines += [f"Not delegated: {', '.join(self.undelegated)}."] if self.undelegated else []
+        lines += [str(port) for port in (*self.inputs, *self.outputs) if port.scale is not None]
         return "\n".join([*lines, *([str(self.verification)] if self.verification else [])])
 
 
@@ -56,34 +67,41 @@ def export(
     example_inputs: Any = None,
     *,
     format: str | None = None,
-    verify: bool | Iterable[Any] = False,
-    dynamic_axes: DynamicAxes | None = None,
+    verify: bool | Iterable[Any] | None = None,
+    dynamic_axes: AskedAxes | None = None,
     accelerator: str | None = None,
+    integer_io: bool = False,
+    opset: int | None = None,
 ) -> Exported:
     """Write a prepared model, or one of its submodules, for a runtime. The model is not changed.
 
     Args:
-        path: Its suffix picks the format: `.onnx`, `.pt2`, `.pte` or `.encodings`.
+        path: Its suffix picks the format: `.onnx`, `.pt2`, `.pte`, `.tflite` or `.encodings`.
         example_inputs: A tensor, a tuple of positional arguments, or a mapping of keyword arguments.
         format: Overrides the suffix. `compressed-tensors` writes a folder, and needs no example inputs.
         verify: Batches, each like `example_inputs`, on which to compare the file in its real runtime with the model.
-            True takes the example inputs. The file is also timed there, against the float model.
-        dynamic_axes: The axes of each input that may vary, as in `{"input_ids": [0, 1]}`. By default, axis 0 of every
-            input for ONNX, and none for the other formats.
+            True takes the example inputs. The file is also timed there, against the float model. By default, the
+            example inputs are run, and nothing is timed. A file that fails or is far from the model is an error, and
+            replaces no earlier one. False runs nothing.
+        dynamic_axes: The axes of each input that may vary, as in `{"input_ids": [0, 1]}`, or each with its largest
+            size, as in `{"input_ids": {1: 128}}`. By default, axis 0 of every input for ONNX, and none otherwise.
         accelerator: For a `.pte` file of the target `arm`: the NPU, by default `ethos-u85-256`.
+        integer_io: The file takes and gives codes in place of floats. The result has their scales and zero points.
+        opset: Of an ONNX file.
     """
+    if isinstance(verify, Tensor | Mapping):
+        raise QatError("verify takes True or an iterable of batches, not one batch. Pass [batch].")
     path = Path(path).expanduser()
     chosen = formats.by_suffix(path) if format is None else formats.by_name(format)
     model = unwrapped(model)
     simulation = _simulation_over(model)
     chosen.check(simulation.config)
     chosen.check_options(simulation.config, dynamic_axes, accelerator)
-    if verify is not False and not (isinstance(chosen, GraphFormat) and chosen.runtime):
+    _check_graph_options(chosen, integer_io, opset)
+    if verify not in (None, False) and not (isinstance(chosen, GraphFormat) and chosen.runtime):
         raise QatError(
             f"No runtime runs the {chosen.name} format here, so it cannot be verified. Verify an .onnx file."
         )
-    if isinstance(verify, Tensor | Mapping):
-        raise QatError("verify takes True or an iterable of batches, not one batch. Pass [batch].")
     if simulation.config.enabled and not simulation.enabled:
         raise QatError("The model is still in its float warm-up. Export it after quantized training has started.")
     if simulation.disabled_names:
@@ -100,40 +118,102 @@ def export(
     if path.is_dir():
         raise QatError(f"{path} is a folder. Give the path of a file.")
 
-    with torch.inference_mode(False), torch.random.fork_rng([]), quiet():
+    with torch.inference_mode(False), torch.random.fork_rng([]), quiet(), _writing(path), atomic_path(path) as scratch:
         model = _as_deployed(model, simulation)
         simulation, flat = _simulation_over(model), FlatModel(model, example_inputs)
-        batches = [flat.example] if verify is True else map(flat.flatten, verify or ())
-        axes = _dynamic_axes(flat, dynamic_axes, chosen.dynamic_batch)
-        request = Request(simulation, flat, path, axes, accelerator)
-        with _writing(path):
-            written = chosen.write(request)
-        if written.undelegated:
-            message = f"These ops of {path.name} were not delegated, and run on the CPU: "
-            warnings.warn(f"{message}{', '.join(written.undelegated)}.", QatWarning, stacklevel=2)
-        result = None
-        if verify is not False:
-            runner = chosen.runner(request)
-            result = verification.verify(simulation, flat, runner, batches, partial(chosen.layer_values, path))
-            if simulation.config.enabled and chosen.is_timed(simulation.config):
-                result = _timed(result, chosen, request, written, runner)
+        calls = 2 if find_state(flat) else 1
+        axes = dynamic_axes_of(flat, dynamic_axes, chosen.has_dynamic_batch(simulation.config))
+        request = Request(simulation, flat, scratch, axes, accelerator, integer_io=integer_io, opset=opset)
+        if verify is False or not chosen.runtime:
+            batches: Iterable[list[Tensor]] | None = None
+        elif verify is None or verify is True:
+            batches = [flat.parted(flat.example)[0]] * calls
+        else:
+            batches = map(flat.flatten, verify)
+        result = _write_and_check(chosen, request, batches, in_full=verify is not None)
+        companions = tuple(path.with_name(file.name) for file in result.companions)
+        for file, place in zip(result.companions, companions, strict=True):
+            os.replace(file, place)
+    if result.undelegated:
+        message = f"These ops of {path.name} were not delegated, and run on the CPU: "
+        warnings.warn(f"{message}{', '.join(result.undelegated)}.", QatWarning, stacklevel=2)
+    return replace(result, path=path, companions=companions)
+
+
+def _check_graph_options(chosen: formats.FileFormat, integer_io: bool, opset: int | None) -> None:
+    if integer_io and not isinstance(chosen, GraphFormat):
+        raise QatError(f"The {chosen.name} format has no inputs and outputs, so it takes no integer_io.")
+    opsets = chosen.opsets if isinstance(chosen, GraphFormat) else ()
+    if opset is not None and not opsets:
+        raise QatError("opset applies only to an ONNX file.")
+    if opset is not None and not (isinstance(opset, int) and opset in opsets):
+        raise QatError(f"opset must be from {opsets[0]} to {opsets[-1]}, not {opset!r}.")
+
+
+def _write_and_check(
+    chosen: GraphFormat, request: Request, batches: Iterable[list[Tensor]] | None, in_full: bool
+) -> Exported:
+    try:
+        return _attempt(chosen, request, batches, in_full)
+    except BadFile as error:
+        # The batches on which it went wrong, or the example if it did not get that far.
+        seen = error.batches or [request.flat.parted(request.flat.example)[0]]
+        layer = first_fault(request, partial(_attempt, chosen, batches=None if batches is None else seen))
+        unchecked = "\nverify=False writes the file without running it." if request.path.exists() else ""
+        raise QatError(f"{request.path.name} was not written. {error}{layer}{unchecked}") from error
+
+
+def _attempt(
+    chosen: GraphFormat, request: Request, batches: Iterable[list[Tensor]] | None, in_full: bool = False
+) -> Exported:
+    simulation, path = request.simulation, request.path
+    written = chosen.write(request)
+    inputs, outputs = _ports(chosen, request)
+    checked = None
+    if batches is not None:
+        with explained("Its runtime cannot load it"):
+            runner = in_floats(chosen.runner(request), inputs, outputs)
+        checked = verification.verify(request, runner, batches, partial(chosen.layer_values, path), inputs, in_full)
+        if in_full and simulation.config.enabled and chosen.is_timed(simulation.config):
+            checked = _timed(checked, chosen, request, written, inputs)
     size = sum(file.stat().st_size for file in (path, *written.companions))
-    return Exported(path, chosen.name, size, written.companions, written.undelegated, result)
+    return Exported(path, chosen.name, size, written.companions, written.undelegated, checked, inputs, outputs)
+
+
+def _ports(chosen: GraphFormat, request: Request) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
+    flat = request.flat
+
+    def port(name: str, dtype: torch.dtype) -> Port:
+        if (grid := flat.grids.get(name)) is None:
+            return Port(name, dtype)
+        dtype, lift = chosen.integer_type(request.simulation.config, grid)
+        return Port(name, dtype, grid.scale, grid.zero_point + lift)
+
+    inputs = list(map(port, flat.input_names, (x.dtype for x in flat.example)))
+    return tuple(flat.parted(inputs)[0]), tuple(flat.parted(list(map(port, flat.output_names, flat.output_types)))[0])
 
 
 def _timed(
-    result: Verification, chosen: GraphFormat, request: Request, written: Written, runner: Runner
+    result: Verification, chosen: GraphFormat, request: Request, written: Written, inputs: tuple[Port, ...]
 ) -> Verification:
-    float_layers = chosen.float_layers(request.path, written)
+    float_layers, example = chosen.float_layers(request.path, written), request.flat.parted(request.flat.example)[0]
+    if request.flat.state:  # many calls in a row would overrun a cache
+        return replace(result, float_layers=float_layers)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=QatWarning):
-        in_float = replace(request, path=Path(folder) / request.path.name, in_float=True)
-        chosen.write(in_float)
-        calls = [partial(each, *request.flat.example) for each in (runner, chosen.load(in_float.path))]
-        seconds, float_seconds = speed.median_seconds(calls)
+        in_float = replace(request, path=Path(folder) / request.path.name, in_float=True, integer_io=False)
+        try:
+            chosen.write(in_float)
+            with explained("The float model does not run"):
+                quantized = partial(chosen.load(request.path), *map(Port.quantize, inputs, example))
+                seconds, float_seconds = speed.median_seconds(
+                    [quantized, partial(chosen.load(in_float.path), *example)]
+                )
+        except BadFile:  # the runtime takes only the quantized model, which is then not the slower one
+            return replace(result, float_layers=float_layers)
     if speed.is_slower(seconds, float_seconds):
         ratio, reason = seconds / float_seconds, speed.why_slower(request.simulation, float_layers)
-        message = f"{request.path.name} takes {ratio:.2f} times as long as the float model in {runner.name}. {reason}"
-        warnings.warn(message, QatWarning, stacklevel=3)
+        message = f"{request.path.name} takes {ratio:.2f} times as long as the float model in {result.runtime}."
+        warnings.warn(f"{message} {reason}", QatWarning, stacklevel=5)
     return replace(result, relative_time=seconds / float_seconds, float_layers=float_layers)
 
 
@@ -143,13 +223,16 @@ def check_format(config: QuantConfig, format: str) -> None:
 
 
 def load_runner(path: str | os.PathLike[str], format: str | None = None) -> Runner:
-    """Open a file in its real runtime. The result takes the input tensors by position, and returns a list."""
+    """Open a file in its real runtime. The result takes the input tensors by position, and returns a list.
+
+    It keeps the model's state, if that has any, from one call to the next.
+    """
     chosen = formats.by_suffix(path) if format is None else formats.by_name(format)
     if not chosen.runtime:
         raise QatError(f"No runtime runs the {chosen.name} format here.")
     if not Path(path).is_file():
         raise QatError(f"There is no file {path}.")
-    with quiet():
+    with quiet(), explained(f"{path} does not load"):
         return chosen.load(Path(path))
 
 
@@ -166,6 +249,8 @@ def _simulation_over(model: nn.Module) -> Simulation:
     owners = {scope.owner for scope in scopes.scopes_in(model) if isinstance(scope.owner, Simulation)}
     if len(owners) > 1:
         raise QatError("This model holds parts that were prepared separately. Export each part by itself.")
+    if not owners and hand_placed(model):
+        return Simulation(model, get_config("float"), Dataflow(), Plan((), (), {}), None)
     return owners.pop() if owners else require_simulation(model)
 
 
@@ -179,36 +264,3 @@ def _as_deployed(model: nn.Module, simulation: Simulation) -> nn.Module:
     whole, part = copy.deepcopy((simulation.model, model))
     whole.cpu().float()
     return part.cpu().float()
-
-
-def _dynamic_axes(flat: FlatModel, asked: DynamicAxes | None, dynamic_batch: bool) -> DynamicAxes:
-    """Check the axes. Tracing takes a size of one for a constant, so the example is doubled along such an axis."""
-    inputs = dict(zip(flat.input_names, flat.example, strict=True))
-    if asked is None:
-        batch = flat.example[0].shape[:1]
-        asked = {name: [0] for name, tensor in inputs.items() if dynamic_batch and batch and tensor.shape[:1] == batch}
-    axes = {}
-    for name, wanted in asked.items():
-        if name not in inputs:
-            raise QatError(f"dynamic_axes names '{name}', but the inputs are: {', '.join(inputs)}.")
-        rank = inputs[name].ndim
-        if isinstance(wanted, int) or not all(isinstance(axis, int) and -rank <= axis < rank for axis in wanted):
-            raise QatError(f"dynamic_axes['{name}'] must be a list of axes below {rank}, not {wanted!r}.")
-        axes[name] = [axis % rank for axis in wanted]
-        for axis in (axis for axis in axes[name] if inputs[name].shape[axis] == 1):
-            inputs[name] = inputs[name].repeat_interleave(2, axis)
-    doubled = list(inputs.values())
-    if any(new is not old for new, old in zip(doubled, flat.example, strict=True)) and _runs(flat, doubled):
-        flat.example = doubled
-    return axes
-
-
-def _runs(flat: FlatModel, inputs: list[Tensor]) -> bool:
-    try:
-        with untouched(flat, training=False):
-            flat(*(tensor.clone() for tensor in inputs))
-    except QatError:
-        raise
-    except (RuntimeError, ValueError, AssertionError):
-        return False  # the axis stays fixed, which the format then warns of
-    return True

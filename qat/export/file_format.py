@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from qat.backends.formats import integers_of
 from qat.config import QuantConfig, Spec
 from qat.config.specs import PARTS
 from qat.errors import QatError
+from qat.export.options import AskedAxes
 from qat.export.runner import Runner
 from qat.export.signature import DynamicAxes, FlatModel
 from qat.simulation.core import Simulation
+from qat.simulation.deployed import ActivationGrid
 
 
 @dataclass(frozen=True)
 class Request:
-    """A model in float32 on the CPU, and the file to make of it."""
+    """A model in float32 on the CPU, and the file to make of it. That lies in a scratch folder until it is checked."""
 
     simulation: Simulation
     flat: FlatModel
@@ -27,6 +30,8 @@ class Request:
     dynamic_axes: DynamicAxes
     accelerator: str | None
     in_float: bool = False  # write the float model, to time the file against
+    integer_io: bool = False
+    opset: int | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class FileFormat:
         for part, spec in all_specs(config):
             integers_of(spec, f"The {part} in the {self.name} format")
 
-    def check_options(self, config: QuantConfig, dynamic_axes: DynamicAxes | None, accelerator: str | None) -> None:
+    def check_options(self, config: QuantConfig, dynamic_axes: AskedAxes | None, accelerator: str | None) -> None:
         if accelerator is not None:
             raise QatError("accelerator applies only to a .pte file of the target 'arm'.")
 
@@ -68,13 +73,21 @@ class WeightsFormat(FileFormat):
 class GraphFormat(FileFormat):
     """Holds one path through `forward`, which `tracing.trace` gives it."""
 
-    dynamic_batch = False  # whether axis 0 of the inputs varies, unless the user names the axes
+    opsets: Sequence[int] = ()
+
+    def has_dynamic_batch(self, config: QuantConfig) -> bool:
+        """Whether axis 0 of the inputs varies, unless the user names the axes."""
+        return False
+
+    def integer_type(self, config: QuantConfig, grid: ActivationGrid) -> tuple[torch.dtype, int]:
+        """Of an input or output on this grid, and what the file adds to its codes."""
+        raise QatError(f"The {self.name} format has no integer inputs and outputs.")
 
     def write(self, request: Request) -> Written:
         raise NotImplementedError
 
     def runner(self, request: Request) -> Runner:
-        """What to verify in, once the file is written."""
+        """What to verify in, once the file is written. It keeps any state from one call to the next."""
         return self.load(request.path)
 
     def is_timed(self, config: QuantConfig) -> bool:

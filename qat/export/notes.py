@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from qat.errors import QatError
+from qat.errors import QatError, QatWarning
+from qat.export import by_hand
+from qat.export.signature import FlatModel
 from qat.export.stored import Stored, stored_bias, stored_weight
+from qat.fake_quantize import FakeQuantize
 from qat.intercept import ops
 from qat.intercept.scopes import Scope
 from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.core import Simulation
 from qat.simulation.deployed import ActivationGrid, DeployedLayer, has_folded_norm, is_fused_clip, require_range
-from qat.simulation.evaluation import Evaluation
+from qat.simulation.following import Following
 from qat.simulation.sites import Site
 
 
@@ -33,6 +38,10 @@ class Notes:
     # Integer kernels absorb a clip only if their grid ends where it does. These are the grids that go on beyond.
     clips: dict[Site, list[ActivationGrid | None]] = field(default_factory=lambda: defaultdict(list))
     awaiting_norm: set[Site] = field(default_factory=set)  # folded layers whose BatchNorm has not run since
+    by_hand: list[ActivationGrid | Stored | None] = field(default_factory=list)  # for each call of a FakeQuantize
+    # For each tensor, the name of the input whose values it has, or the grid that they lie on.
+    origins: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    input_grids: dict[str, set[ActivationGrid]] = field(default_factory=lambda: defaultdict(set))
     _distinct: dict[str, list[Stored]] = field(default_factory=dict)
 
     def intern(self, stored: Stored) -> Stored:
@@ -44,20 +53,54 @@ class Notes:
         known.append(replace(stored, name=f"{stored.name}#{len(known) + 1}") if known else stored)
         return known[-1]
 
+    def rounded(self, x: Tensor, result: Tensor, grid: ActivationGrid) -> None:
+        if isinstance(origin := self.origins.get(x), str):
+            self.input_grids[origin].add(grid)
+        self.origins[result] = grid
+
+    def hand_placed(self, name: str, module: FakeQuantize, x: Tensor) -> Tensor:
+        result, found = module.on_grid(x), by_hand.deployed(name, module, x, isinstance(x, nn.Parameter))
+        if found is None:
+            message = f"No file has a node for the grid of {name}, so it is written as float arithmetic."
+            warnings.warn(f"{message} Only a parameter can have several ranges.", QatWarning, stacklevel=2)
+        elif isinstance(found, ActivationGrid):
+            self.rounded(x, result, found)
+        self.by_hand.append(self.intern(found) if isinstance(found, Stored) else found)
+        return result
+
     def distinct(self) -> list[Stored]:
         return [stored for known in self._distinct.values() for stored in known]
+
+
+def result_grid(simulation: Simulation, notes: Notes, site: Site) -> ActivationGrid | None:
+    index = site.plan.keeps if site.plan.output is None else site.plan.output
+    return None if index is None else notes.grids.get(simulation.quantizers[index])
 
 
 def parted_from_norm(layer: Site) -> QatError:
     return QatError(f"{layer.name} and its BatchNorm deploy as one layer. Export a module that runs both.")
 
 
-class Noting(Evaluation):
+class Noting(Following):
     """Eval mode, taking notes."""
 
-    def __init__(self, simulation: Simulation, notes: Notes, scope: Scope) -> None:
-        super().__init__(simulation, scope)
+    def __init__(self, simulation: Simulation, flat: FlatModel, notes: Notes, scope: Scope) -> None:
+        super().__init__(simulation, flat.passed, scope)
         self.notes = notes
+
+    def viewed(self, source: Tensor, view: Tensor) -> None:
+        if source in self.notes.origins:
+            self.notes.origins[view] = self.notes.origins[source]
+
+    def ran(self, site: Site | None, result: Tensor) -> None:
+        # Also where it has no grid, since it may be an operand that was written in place.
+        self.notes.origins[result] = None if site is None else result_grid(self.simulation, self.notes, site)
+
+    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        result = super().activation(quantizer, x)
+        if quantizer in self.notes.grids:
+            self.notes.rounded(x, result, self.notes.grids[quantizer])
+        return result
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
         result, layer = super().weight(site, quantizer, weight, bias), DeployedLayer(site, bias, quantizer)

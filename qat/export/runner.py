@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qat.errors import QatError
 
-Shape = Sequence[int | None]  # None where any size will do
+Shape = Sequence[int | range | None]  # None where any size will do
 
 
 class Runner:
@@ -30,8 +30,8 @@ class Runner:
             return list(self._run(tensors))
         batch = self.shapes[0][0] if self.shapes and self.shapes[0] else None
         count = given[0][0] if given and given[0] else 0
-        if not (batch and count and self._fits([(batch, *shape[1:]) for shape in given])):
-            expected = [tuple("any" if size is None else size for size in shape) for shape in self.shapes]
+        if not (isinstance(batch, int) and batch and count and self._fits([(batch, *shape[1:]) for shape in given])):
+            expected = [tuple(map(_shown, shape)) for shape in self.shapes]
             raise QatError(
                 f"The file takes inputs of the shapes {expected}, not {given}. See dynamic_axes of qat.export."
             )
@@ -46,6 +46,14 @@ class Runner:
 
     def _fits(self, given: Sequence[Sequence[int]]) -> bool:
         return len(given) == len(self.shapes) and all(
-            len(shape) == len(sizes) and all(want in (None, size) for want, size in zip(shape, sizes, strict=True))
+            len(shape) == len(sizes) and all(map(_allows, shape, sizes))
             for shape, sizes in zip(self.shapes, given, strict=True)
         )
+
+
+def _allows(wanted: int | range | None, size: int) -> bool:
+    return size in wanted if isinstance(wanted, range) else wanted in (None, size)
+
+
+def _shown(size: int | range | None) -> int | str:
+    return "any" if size is None else f"up to {size[-1]}" if isinstance(size, range) else size

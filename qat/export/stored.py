@@ -33,6 +33,17 @@ class Stored:
     def is_int32(self) -> bool:
         return self.codes is not None and (self.qmin, self.qmax) == INT32
 
+    def dequantized(self) -> Tensor:
+        if self.codes is None:
+            return self.value
+        scale, zero_point = self.scale, self.zero_point
+        if self.axis is not None and self.group is not None:
+            scale, zero_point = (part.repeat_interleave(self.group, self.axis) for part in (scale, zero_point))
+        elif self.axis is not None:
+            spread = [-1 if axis == self.axis else 1 for axis in range(self.codes.ndim)]
+            scale, zero_point = scale.view(spread), zero_point.view(spread)
+        return ((self.codes.double() - zero_point + self.shift) * scale).float()
+
     def unshifted(self) -> Stored:
         """The same values without the half-step shift, which no runtime has: odd codes on a grid twice as fine."""
         if not self.shift or self.codes is None:

@@ -6,7 +6,7 @@ import copy
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -15,12 +15,17 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
+from qat import backends
 from qat.config import Spec
 from qat.errors import QatError
+from qat.export.by_hand import standing_in
 from qat.export.detection import traceable_nms
-from qat.export.notes import Notes, Noting, parted_from_norm
+from qat.export.failures import first_line
+from qat.export.file_format import Request
+from qat.export.notes import Notes, Noting, parted_from_norm, result_grid
 from qat.export.signature import DynamicAxes, FlatModel
 from qat.export.stored import Stored, channels_first
+from qat.fake_quantize import FakeQuantize
 from qat.intercept import ops
 from qat.intercept.recording import untouched
 from qat.intercept.scopes import Scope
@@ -29,12 +34,14 @@ from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.core import Simulation
 from qat.simulation.deployed import ActivationGrid, has_folded_norm, is_fused_clip, require_range
-from qat.simulation.evaluation import Evaluation
+from qat.simulation.following import Following
 from qat.simulation.injection import executing
 from qat.simulation.sites import Site
 
 T = TypeVar("T")
 aten = torch.ops.aten
+
+_SELECTING = ("cat", "max_pool")
 
 
 class Emitter:
@@ -79,9 +86,9 @@ def _rounded(x: Tensor, scale: Tensor | float, zero_point: Tensor | int, quantiz
     return (steps + shift if shift else steps) * scale
 
 
-class _Tracing(Evaluation):
-    def __init__(self, simulation: Simulation, notes: Notes, emitter: Emitter, scope: Scope) -> None:
-        super().__init__(simulation, scope)
+class _Tracing(Following):
+    def __init__(self, simulation: Simulation, flat: FlatModel, notes: Notes, emitter: Emitter, scope: Scope) -> None:
+        super().__init__(simulation, flat.passed, scope)
         self.emitter = emitter
         self.notes = notes
         self.labels = Labels()
@@ -136,6 +143,12 @@ class _Tracing(Evaluation):
             if grid is not None and not grid.shift and self.emitter.needs_grid_before_clip(grid):
                 # Rounding is monotone, so doing it on both sides of a clip changes no value.
                 args, kwargs = op.with_operands(args, kwargs, [self.emitter.activation(operands[0], grid, None)])
+        elif site.plan.kind in _SELECTING and site.plan.kind in self.simulation.config.target.share:
+            # A rule may have ended the sharing of ranges that the kernel needs. Rounding first selects the same values.
+            shared = result_grid(self.simulation, self.notes, site)
+            if shared is not None and not shared.shift:
+                operands = [self.emitter.activation(x, shared, None) if x.numel() != 0 else x for x in operands]
+                args, kwargs = op.with_operands(args, kwargs, operands)
         result = function(*args, **kwargs)
         kept = None if site.plan.keeps is None else self.notes.grids.get(self.simulation.quantizers[site.plan.keeps])
         if kept is None or kept.shift:
@@ -167,7 +180,11 @@ def quiet() -> Iterator[None]:
 
 def dynamic_shapes(flat: FlatModel, axes: DynamicAxes) -> Any:
     """For `torch.export`. An axis that the model ties to a constant stays fixed, and does not fail."""
-    return (tuple(dict.fromkeys(axes.get(name, ()), Dim.AUTO) for name in flat.input_names),) if axes else None
+    return (tuple(_dims(axes.get(name, {})) for name in flat.input_names),) if axes else None
+
+
+def _dims(axes: Mapping[int, int | None]) -> dict[int, Any]:
+    return {axis: Dim.AUTO if largest is None else Dim.AUTO(max=largest) for axis, largest in axes.items()}
 
 
 @contextmanager
@@ -181,31 +198,32 @@ def _scratch_sites(simulation: Simulation) -> Iterator[None]:
         simulation.sites = own
 
 
-def trace(
-    simulation: Simulation, flat: FlatModel, emitter: Emitter, axes: DynamicAxes, in_float: bool
-) -> ExportedProgram:
-    activations = [q for q in simulation.quantizers if q.plan.weight is None and q.table is not None and q.ready]
-    notes = Notes({quantizer: ActivationGrid.of(quantizer) for quantizer in activations})
+def trace(request: Request, emitter: Emitter) -> ExportedProgram:
+    """With `integer_io`, each float input and output gets its grid at the very end, for the format to take off."""
+    simulation, flat = request.simulation, request.flat
     with untouched(flat, training=False), _scratch_sites(simulation):
-        with executing(simulation, _unquantized if in_float else partial(Noting, simulation, notes)):
-            try:
-                flat.output_names = [name for name, _ in flat.named_outputs([x.clone() for x in flat.example])]
-            except QatError:
-                raise
-            except Exception as error:
-                hint = " Export the submodule that does the work." if isinstance(error, NotImplementedError) else ""
-                message = f"{type(flat.model).__name__} fails on example_inputs: {first_line(error)}{hint}"
-                raise QatError(message) from error
-        if notes.awaiting_norm:
-            raise parted_from_norm(notes.awaiting_norm.pop())
+        notes = _take_notes(request)
         flat.constants = nn.Module()
         emitter.start(notes.distinct(), flat.constants)
-        mode = _unquantized if in_float else partial(_Tracing, simulation, notes, emitter)
-        with executing(simulation, mode), traceable_nms():
+
+        def hand_placed(name: str, module: FakeQuantize, x: Tensor) -> Tensor:
+            found = notes.by_hand.pop(0)
+            if isinstance(found, Stored):
+                return emitter.constant(found)
+            if found is not None:
+                return emitter.activation(x, found, name)
+            with backends.set_backend("torch_builtins"):
+                return module.on_grid(x)
+
+        def on_grid(name: str, x: Tensor) -> Tensor:
+            return emitter.activation(x, flat.grids[name], None) if name in flat.grids else x
+
+        mode = _unquantized if request.in_float else partial(_Tracing, simulation, flat, notes, emitter)
+        stand_in = _unchanged if request.in_float else hand_placed
+        with executing(simulation, mode), standing_in(flat, stand_in), flat.ending_in(on_grid), traceable_nms():
             try:
-                program = torch.export.export(
-                    flat, tuple(flat.example), dynamic_shapes=dynamic_shapes(flat, axes), strict=False
-                )
+                shapes = dynamic_shapes(flat, request.dynamic_axes)
+                program = torch.export.export(flat, tuple(flat.example), dynamic_shapes=shapes, strict=False)
             except QatError:
                 raise
             except Exception as error:
@@ -219,18 +237,42 @@ def trace(
     return program
 
 
+def _take_notes(request: Request) -> Notes:
+    simulation, flat = request.simulation, request.flat
+    activations = [q for q in simulation.quantizers if q.plan.weight is None and q.table is not None and q.ready]
+    notes = Notes({quantizer: ActivationGrid.of(quantizer) for quantizer in activations})
+    inputs = dict(zip(flat.input_names, (x.clone() for x in flat.example), strict=True))
+    notes.origins.update({x: name for name, x in inputs.items()})
+    mode = _unquantized if request.in_float else partial(Noting, simulation, flat, notes)
+    with executing(simulation, mode), standing_in(flat, _unchanged if request.in_float else notes.hand_placed):
+        outputs = flat.named_outputs(list(inputs.values()))
+    if notes.awaiting_norm:
+        raise parted_from_norm(notes.awaiting_norm.pop())
+    flat.output_names, flat.grids = [name for name, _ in outputs], {}
+    flat.output_types = [x.dtype for _, x in outputs]
+    if request.integer_io:
+        ends = [(name, x, notes.input_grids[name]) for name, x in flat.parted(list(inputs.items()))[0]]
+        ends += [(name, x, {notes.origins.get(x)}) for name, x in flat.parted(outputs)[0]]
+        flat.grids = {name: _only_grid(name, grids) for name, x, grids in ends if x.is_floating_point()}
+    return notes
+
+
+def _only_grid(name: str, found: set[Any]) -> ActivationGrid:
+    grids = [grid for grid in found if isinstance(grid, ActivationGrid) and not grid.shift]
+    if len(grids) != 1:
+        raise QatError(
+            f"integer_io needs '{name}' on one grid, but it lies on {len(grids) or 'none'}. Prepare the model with "
+            "placement=every_op, or give that tensor a grid with a rule."
+        )
+    return grids[0]
+
+
 def _unquantized(scope: Scope) -> None:
     return None
 
 
-def root_cause(error: BaseException) -> BaseException:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return error
-
-
-def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:300].rstrip('.')}."
+def _unchanged(name: str, module: FakeQuantize, x: Tensor) -> Tensor:
+    return x
 
 
 def _drop_copies(program: ExportedProgram) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from qat.errors import QatError
+from qat.export.failures import BadFile, explained
+from qat.export.file_format import Request
+from qat.export.ports import Port
 from qat.export.runner import Runner
-from qat.export.signature import FlatModel
 from qat.export.tracing import Labels
 from qat.intercept.recording import untouched
-from qat.intercept.scopes import Scope
+from qat.intercept.scopes import Call, Scope
 from qat.quantizers.ranges import Quantizer
 from qat.simulation.core import Simulation
 from qat.simulation.evaluation import Evaluation
@@ -25,6 +27,11 @@ from qat.tables import some
 _BOUNDARY_SHARE = 0.02  # of a layer's values; if more of them differ, rounding alone is no likely cause
 _NAMED = 4
 _LAYER_SAMPLES = 8  # every layer's values are held at once, so only this many samples are followed through
+# A file is far from the model beyond so many times the noise of rounding the activations, plus a share of the output.
+_NOISE_FACTOR, _SHARE = 3, 0.02
+_SHARE_IN_GROUPS = 0.1  # those kernels round their input too, which the simulation does not
+
+LayerValues = Callable[[list[Tensor]], dict[str, Tensor] | None]
 
 
 class LayerDifference(NamedTuple):
@@ -50,7 +57,7 @@ class Verification:
     max_difference: float
     equal_predictions: float | None  # None if the first output has no axis to choose a class along
     predictions: int
-    layers: tuple[LayerDifference, ...] | None  # those that differ, in order; None where the format cannot tell
+    layers: tuple[LayerDifference, ...] | None  # those that differ, in order; None where they were not compared
     relative_time: float | None = None  # of the file over that of the float model; None where it was not timed
     float_layers: tuple[str, ...] = ()  # the weights of the layers that the runtime ran in float
 
@@ -112,14 +119,28 @@ class _Comparing(Evaluation):
         return ours.copy_(self.theirs[label])
 
 
+class _Unrounded(Evaluation):
+    """Clips activations to their ranges without rounding them. Its distance from eval mode is the noise of rounding."""
+
+    def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        if quantizer.table is None or not x.numel():
+            return x
+        ends = super().activation(quantizer, torch.stack(x.aminmax()))
+        half = quantizer.parameters().scale / 2
+        return x.clamp(ends[0] - half, ends[1] + half)
+
+
+def _run(request: Request, inputs: list[Tensor], executor: Callable[[Scope], Call]) -> list[Tensor]:
+    with untouched(request.flat, training=False), executing(request.simulation, executor):
+        return [tensor for _, tensor in request.flat.named_outputs([tensor.clone() for tensor in inputs])]
+
+
 def _simulate(
-    simulation: Simulation, flat: FlatModel, inputs: list[Tensor], theirs: dict[str, Tensor]
+    request: Request, inputs: list[Tensor], theirs: dict[str, Tensor]
 ) -> tuple[list[Tensor], list[Quantizer], list[LayerDifference]]:
     seen: list[Quantizer] = []
     found: list[LayerDifference] = []
-    with untouched(flat, training=False), executing(simulation, partial(_Comparing, simulation, theirs, seen, found)):
-        outputs = [tensor for _, tensor in flat.named_outputs([tensor.clone() for tensor in inputs])]
-    return outputs, seen, found
+    return _run(request, inputs, partial(_Comparing, request.simulation, theirs, seen, found)), seen, found
 
 
 def _step_of(output: Tensor, seen: list[Quantizer]) -> float | None:
@@ -142,36 +163,99 @@ def _choices(output: Tensor) -> Tensor | None:
     return output.argmax(axis) if output.ndim > 1 and output.shape[axis] > 1 else None
 
 
+def _gaps(ours: Tensor, theirs: Tensor) -> Tensor:
+    same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+    return (ours.double() - theirs.double()).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
+
+
+def _size(x: Tensor) -> float:
+    return float(x.double().square().mean().sqrt()) if x.numel() else 0.0
+
+
+def _common_rows(a: list[Tensor], b: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """A score next to a threshold may fall on its other side, so that a detector finds one box more."""
+    rows = [slice(min(len(x), len(y))) if x.ndim and y.ndim else ... for x, y in zip(a, b, strict=True)]
+    return [x[kept] for x, kept in zip(a, rows, strict=True)], [y[kept] for y, kept in zip(b, rows, strict=True)]
+
+
+def _far(
+    request: Request, inputs: list[Tensor], expected: list[Tensor], actual: list[Tensor], seen: list[Quantizer]
+) -> str | None:
+    """How far the first such output is from the model, if that is more than rounding in another order explains."""
+    simulation = request.simulation
+    share = _SHARE_IN_GROUPS if any(weight.spec.group_size for weight in simulation.quantizers.weights) else _SHARE
+    unrounded = None
+    for index, (ours, theirs) in enumerate(zip(expected, actual, strict=True)):
+        if not ours.is_floating_point():
+            continue
+        # A mask's huge numbers say nothing of the size of the values beside them.
+        error, size = _size(_gaps(ours, theirs)), _size(ours[ours.abs() < 1e30])
+        if error <= share * size:
+            continue
+        unrounded = unrounded or _run(request, inputs, partial(_Unrounded, simulation))
+        noise = _size(_gaps(ours, unrounded[index])) if unrounded[index].shape == ours.shape else size
+        if error > _NOISE_FACTOR * noise + share * size + (_step_of(ours, seen) or 0):
+            name, size = request.flat.output_names[index], size or error
+            return f"'{name}' is {error / size:.0%} away from the model's, where rounding explains {noise / size:.1%}"
+    return None
+
+
+def _is_amplified_rounding(
+    request: Request, inputs: list[Tensor], actual: list[Tensor], values: dict[str, Tensor] | None
+) -> bool:
+    """Whether each layer is right on the file's own input to it. One flipped code can choose another box or expert."""
+    if not values:
+        return False
+    expected, seen, layers = _simulate(request, inputs, values)
+    expected, actual = _common_rows(request.flat.parted(expected)[0], actual)
+    is_rounding = all(layer.max_steps == 1 or layer.share < _BOUNDARY_SHARE / 10 for layer in layers)
+    return is_rounding and _far(request, inputs, expected, actual, seen) is None
+
+
 def verify(
-    simulation: Simulation,
-    flat: FlatModel,
+    request: Request,
     runner: Runner,
     batches: Iterable[list[Tensor]],
-    layer_values: Callable[[list[Tensor]], dict[str, Tensor] | None],
+    layer_values: LayerValues,
+    ports: Sequence[Port],
+    by_layer: bool,
 ) -> Verification:
+    """Raises `BadFile` if the file fails, or is far from the model. The state, if any, runs on through the batches."""
+    flat = request.flat
     steps: list[int] = []
     largest, equal, predictions = -1.0, 0, 0
     worst: list[Tensor] = []
-    for inputs in batches:
-        expected, seen, _ = _simulate(simulation, flat, inputs, {})
-        actual = runner(*inputs)[-len(expected) :]
-        if runner.finds_lengths:  # a score next to a threshold may fall on its other side
-            lengths = [min(a.shape[:1], b.shape[:1]) for a, b in zip(expected, actual, strict=True)]
-            expected, actual = (
-                [output[: length[0]] if length else output for output, length in zip(outputs, lengths, strict=True)]
-                for outputs in (expected, actual)
-            )
+    state, history = flat.parted(flat.example)[1], list[list[Tensor]]()
+
+    def values_on(inputs: list[Tensor]) -> dict[str, Tensor] | None:
+        own, rest = flat.parted(inputs)
+        return layer_values([*map(Port.quantize, ports, own), *rest])
+
+    for batch in batches:
+        inputs, history = [*batch, *state], [*history, batch] if state else [batch]
+        outputs, seen, _ = _simulate(request, inputs, {})
+        expected, state = flat.parted(outputs)
+        try:
+            with explained(f"It fails in {runner.name}"):
+                given = actual = runner(*batch)[-len(expected) :]
+        except BadFile as error:
+            raise BadFile(str(error), history) from error
+        if runner.finds_lengths:
+            expected, actual = _common_rows(expected, actual)
         if [output.shape for output in actual] != [output.shape for output in expected]:
-            raise QatError(
-                f"The file gives outputs of the shapes {[tuple(output.shape) for output in actual]}, but the model "
-                f"{[tuple(output.shape) for output in expected]}. Its forward depends on more than tracing can see."
+            raise BadFile(
+                f"It gives outputs of the shapes {[tuple(output.shape) for output in actual]}, but the model "
+                f"{[tuple(output.shape) for output in expected]}. Does forward depend on more than tracing can see?",
+                history,
             )
+        far = _far(request, inputs, expected, actual, seen)
+        if far and not _is_amplified_rounding(request, inputs, given, values_on(inputs)):
+            raise BadFile(f"In {runner.name}, its {far}.", history)
         for ours, theirs in zip(expected, actual, strict=True):
-            same = (ours == theirs) | (ours.isnan() & theirs.isnan())
-            gaps = (ours.double() - theirs.double()).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
+            gaps = _gaps(ours, theirs)
             gap = float(gaps.max()) if gaps.numel() else 0.0
             if gap > largest:
-                largest, worst = gap, _worst_samples(inputs, gaps, runner)
+                largest, worst = gap, inputs if state else _worst_samples(inputs, gaps, runner)
             if (step := _step_of(ours, seen)) is not None:
                 steps.append(round(min(gap / step, 2**31)))
         ours_chosen, theirs_chosen = _choices(expected[0]), _choices(actual[0])
@@ -180,8 +264,8 @@ def verify(
             predictions += ours_chosen.numel()
     if not worst:
         raise QatError("verify got no batches. Was the iterator already used up?")
-    values = layer_values(worst)
-    layers = None if values is None else tuple(_simulate(simulation, flat, worst, values)[2])
+    values = values_on(worst) if by_layer else None
+    layers = None if values is None else tuple(_simulate(request, worst, values)[2])
     share = equal / predictions if predictions else None
     return Verification(runner.name, max(steps, default=None), largest, share, predictions, layers)
 
@@ -192,5 +276,5 @@ def _worst_samples(inputs: list[Tensor], gaps: Tensor, runner: Runner) -> list[T
     if gaps.ndim < 2 or not gaps.numel() or any(tensor.shape[:1] != gaps.shape[:1] for tensor in inputs):
         return inputs
     rows = gaps.flatten(1).amax(1).argsort(descending=True, stable=True)
-    rows = rows[:_LAYER_SAMPLES] if batch is None else rows.repeat(batch)[:batch]
+    rows = rows.repeat(batch)[:batch] if isinstance(batch, int) else rows[:_LAYER_SAMPLES]
     return [tensor[rows] for tensor in inputs]

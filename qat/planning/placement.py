@@ -103,6 +103,8 @@ class Placement:
         readers = self._readers(self.tails[head])
         if not self.layers.isdisjoint(readers):
             return True
+        if not readers and not self.target.float_results:
+            return True  # a runtime whose layers give only integers is for chips that may have nothing else
         could_be = self.between | self.pinned
         return not self.integer.isdisjoint(readers) and could_be.issuperset(readers)
 

@@ -14,6 +14,7 @@ from qat.intercept.dataflow import PARAMETER, Dataflow, Layout, Node, Operand, r
 from qat.planning.analysis import MASK_REASON, Analysis
 from qat.planning.placement import NO_KERNEL, Placed, Placement
 from qat.planning.plan import Plan, QuantizerPlan, SitePlan, WeightPlan
+from qat.planning.residual import ResidualStream
 from qat.planning.selection import Place, select, unmatched
 
 SKIPPED = "skipped by the config"
@@ -78,6 +79,7 @@ class _Planner:
         self.nodes = flow.nodes
         self.config = config
         self.analysis = Analysis(flow)
+        self.stream = ResidualStream(config, self.analysis)
         self.resolve = cache(config.resolve)
         self.index = {key: index for index, key in enumerate(self.nodes)}
         self.names = self._name_sites()
@@ -114,7 +116,7 @@ class _Planner:
         return self.analysis.units.ends.get(key, self.nodes[key].kind)
 
     def _specs(self, key: str) -> OpSpecs:
-        specs = self.resolve(self.nodes[key].path, self._kind(key))
+        specs = self.stream.widen(key, self.resolve(self.nodes[key].path, self._kind(key)))
         placed = self.placed.get(key)
         if placed is None:
             return specs

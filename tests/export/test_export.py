@@ -17,6 +17,7 @@ import qat
 from qat.export import formats, load_runner
 from qat.export.onnx.qdq import Onnx
 from qat.simulation.core import simulation_of
+from qat.simulation.deployed import DeployedLayer
 from tests.export import nets
 
 
@@ -109,22 +110,37 @@ def test_verification_finds_the_layer_that_was_tampered_with(tmp_path, monkeypat
 
     def write_and_spoil(self, request):
         written, model = write(self, request), onnx.load(request.path)
-        (bias,) = (tensor for tensor in model.graph.initializer if tensor.name == "body.0.bias")
-        bias.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(bias) + 100_000, bias.name))
+        for bias in (tensor for tensor in model.graph.initializer if tensor.name == "body.0.bias"):
+            bias.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(bias) + offset, bias.name))
         onnx.save(model, request.path)
         return written
 
     monkeypatch.setattr(Onnx, "write", write_and_spoil)
-    verification = qat.export(nets.trained("a8w8"), tmp_path / "net.onnx", nets.held_out(64), verify=True).verification
-    assert verification.max_steps > 10 and verification.equal_predictions < 1
+    model, path, x = nets.trained("a8w8"), tmp_path / "net.onnx", nets.held_out(64)
+    ranges = simulation_of(model).quantizers.ranges()
+    step = float(ranges["body.1:batch_norm"].scale) / DeployedLayer.of(site_named(model, "body.0:conv")).bias_scale()
+    offset = (1.5 * step).int().numpy()  # too little to move the output far
+    verification = qat.export(model, path, x, verify=True).verification
     assert [layer.name for layer in verification.layers if layer.max_steps > 1] == ["body.1:batch_norm"]
     assert "body.1:batch_norm" in str(verification)
+
+    earlier, offset = path.read_bytes(), 100_000
+    with pytest.raises(
+        qat.QatError, match=r"(?s)% away from the model.*at fault is body.0:conv \+ body.1:batch_norm\."
+    ):
+        qat.export(model, path, x)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [earlier]
+    assert qat.export(model, path, x, verify=False).verification is None and path.read_bytes() != earlier
+
+
+def site_named(model, name):
+    return next(site for calls in simulation_of(model).sites.by_key.values() for site in calls if site.name == name)
 
 
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("net.tflite", {}, r"\.onnx, \.pt2, \.pte, \.encodings"),
+        ("net.mlmodel", {}, r"\.onnx, \.pt2, \.pte, \.encodings"),
         ("net", {"format": "onx"}, "Did you mean 'onnx'"),
         ("net.onnx", {"example_inputs": None}, "needs example_inputs"),
         ("net.onnx", {"example_inputs": torch.zeros(2, 3, 8, 8)}, "fails on example_inputs"),

@@ -38,7 +38,7 @@ class Plain(GraphFormat):
             raise qat.QatError("A .plain file has no groups.")
 
     def write(self, request):
-        program = trace(request.simulation, request.flat, PlainOps(), request.dynamic_axes, request.in_float)
+        program = trace(request, PlainOps())
         with request.path.open("wb") as file:
             torch.export.save(program, file)
         return Written()

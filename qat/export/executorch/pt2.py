@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from qat.config import Spec
+from qat.config import QuantConfig, Spec
 from qat.export.executorch import rewrites
 from qat.export.executorch.rewrites import DEQUANTIZE, QUANTIZE
 from qat.export.file_format import GraphFormat, Request, Written
 from qat.export.runner import Runner
+from qat.export.signature import FlatModel
 from qat.export.stored import Stored
 from qat.export.tracing import Emitter, dynamic_shapes, trace
-from qat.files import atomic_path
 from qat.simulation.deployed import ActivationGrid
 from qat.torch_private import quantized_decomposed, tree_leaves
 
@@ -26,11 +26,14 @@ ops = quantized_decomposed()
 class Pt2(GraphFormat):
     runtime = "PyTorch"
 
+    def integer_type(self, config: QuantConfig, grid: ActivationGrid) -> tuple[torch.dtype, int]:
+        return dtype_of(grid.qmin, grid.qmax), 0
+
     def write(self, request: Request) -> Written:
         program = program_of(request)
         # The file keeps an example, which may be somebody's private data.
-        program.example_inputs = (tuple(torch.zeros_like(tensor) for tensor in request.flat.example), {})
-        with atomic_path(request.path) as scratch, scratch.open("wb") as file:
+        program.example_inputs = (tuple(map(torch.zeros_like, program.example_inputs[0])), {})
+        with request.path.open("wb") as file:
             torch.export.save(program, file)
         return Written()
 
@@ -38,16 +41,16 @@ class Pt2(GraphFormat):
         with path.open("rb") as file:
             program = torch.export.load(file)
         module = program.module()
-        run = torch.no_grad()(lambda tensors: tree_leaves(module(*tensors)))
+        run = torch.no_grad()(lambda tensors: [output.clone() for output in tree_leaves(module(*tensors))])
         return Runner(f"PyTorch {torch.__version__}", run, input_shapes(program))
 
 
-def _dtype(qmin: int, qmax: int) -> torch.dtype:
+def dtype_of(qmin: int, qmax: int) -> torch.dtype:
     candidates = (torch.int8, torch.uint8, torch.int16, torch.int32)
     return next(dtype for dtype in candidates if torch.iinfo(dtype).min <= qmin and qmax <= torch.iinfo(dtype).max)
 
 
-class _Decomposed(Emitter):
+class Decomposed(Emitter):
     def __init__(self, delegate: str | None) -> None:
         self.delegate = delegate
         self.buffers: dict[Stored, tuple[str, Stored, tuple[float, int] | None]] = {}
@@ -60,9 +63,8 @@ class _Decomposed(Emitter):
                 name += "_"
             if item.is_int32 and self.delegate == "xnnpack":
                 # XNNPACK delegates only layers with a float bias, and finds these codes again by dividing.
-                assert item.codes is not None
-                item = Stored(item.name, (item.codes.double() * item.scale.double()).float())
-            tensors = {name: item.value if item.codes is None else item.codes.to(_dtype(item.qmin, item.qmax))}
+                item = Stored(item.name, item.dequantized())
+            tensors = {name: item.value if item.codes is None else item.codes.to(dtype_of(item.qmin, item.qmax))}
             if item.axis is not None:
                 tensors.update({f"{name}_scale": item.scale, f"{name}_zero_point": item.zero_point.long()})
             for key, tensor in tensors.items():
@@ -71,7 +73,7 @@ class _Decomposed(Emitter):
             self.buffers[original] = name, item, scalars
 
     def activation(self, x: Tensor, grid: ActivationGrid, label: str | None) -> Tensor:
-        parameters = (grid.scale, grid.zero_point, grid.qmin, grid.qmax, _dtype(grid.qmin, grid.qmax))
+        parameters = (grid.scale, grid.zero_point, grid.qmin, grid.qmax, dtype_of(grid.qmin, grid.qmax))
         return DEQUANTIZE(QUANTIZE(x, *parameters), *parameters)
 
     def dynamic(self, x: Tensor, spec: Spec) -> Tensor | None:
@@ -105,9 +107,27 @@ class _Decomposed(Emitter):
         return self.delegate == "arm"
 
 
+class _Stateful(nn.Module):
+    """Keeps in buffers the state that a graph takes and gives last."""
+
+    def __init__(self, graph: fx.GraphModule, flat: FlatModel) -> None:
+        super().__init__()
+        self.graph, self.names = graph, flat.parted(flat.input_names)[1]
+        for name, first in zip(self.names, flat.parted(flat.example)[1], strict=True):
+            self.register_buffer(name, first.clone())
+
+    def forward(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
+        buffers = [self.get_buffer(name) for name in self.names]
+        outputs = self.graph(*tensors, *buffers)
+        own, state = outputs[: -len(buffers)], outputs[-len(buffers) :]
+        for buffer, value in zip(buffers, state, strict=True):
+            buffer.copy_(value)
+        return own[0] if len(own) == 1 else own
+
+
 def program_of(request: Request) -> ExportedProgram:
     delegate, flat = request.simulation.config.target.delegate, request.flat
-    traced = trace(request.simulation, flat, _Decomposed(delegate), request.dynamic_axes, request.in_float).module()
+    traced = trace(request, Decomposed(delegate)).module()
     graph = traced.graph
     rewrites.drop_checks(graph)
     if delegate == "arm":
@@ -116,12 +136,17 @@ def program_of(request: Request) -> ExportedProgram:
     if delegate == "xnnpack":
         rewrites.look_up_codes(graph)
     rewrites.surround_with_pairs(graph)
+    example = rewrites.take_and_give_codes(graph, flat)
     for node in graph.nodes:
         node.meta.pop("nn_module_stack", None)
     # A new module takes only the tensors that its graph reads, which leaves the float weights behind.
-    module = fx.GraphModule(traced, graph)
+    module: nn.Module = fx.GraphModule(traced, graph)
     shapes = dynamic_shapes(flat, request.dynamic_axes)
-    program = torch.export.export(module, tuple(flat.example), dynamic_shapes=shapes and shapes[0], strict=False)
+    shapes = shapes and shapes[0]
+    if flat.state:
+        module, example = _Stateful(module, flat), flat.parted(example)[0]  # type: ignore[arg-type]
+        shapes = shapes and (tuple(flat.parted(shapes)[0]),)
+    program = torch.export.export(module, tuple(example), dynamic_shapes=shapes, strict=False)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
         node.meta.pop("from_node", None)

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import operator
-import os
-import sys
-import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,18 +16,19 @@ from torch.export import ExportedProgram
 from qat.config import QuantConfig
 from qat.errors import QatError
 from qat.export.executorch import pt2, rewrites
-from qat.export.file_format import GraphFormat, Request, Written
+from qat.export.failures import explained
+from qat.export.file_format import Request, Written
 from qat.export.formats import require
+from qat.export.options import AskedAxes
 from qat.export.runner import Runner
-from qat.export.signature import DynamicAxes
-from qat.export.tracing import first_line, root_cause
-from qat.files import atomic_path
+from qat.export.signature import STATE
 from qat.torch_private import tree_leaves
 
 DEFAULT_ACCELERATOR = "ethos-u85-256"
+_DYNAMIC = "dynamic_axes"  # a method of the file, which gives the input and the axis of each
 
 
-class Pte(GraphFormat):
+class Pte(pt2.Pt2):
     runtime = "ExecuTorch"
 
     def check(self, config: QuantConfig) -> None:
@@ -45,11 +41,17 @@ class Pte(GraphFormat):
         if _is_for_arm(config):
             require(("ethosu", "tosa_serializer", "tosa_reference_model"), "arm", "Lowering for Arm")
 
-    def check_options(self, config: QuantConfig, dynamic_axes: DynamicAxes | None, accelerator: str | None) -> None:
+    def check_options(self, config: QuantConfig, dynamic_axes: AskedAxes | None, accelerator: str | None) -> None:
         if not _is_for_arm(config):
             super().check_options(config, dynamic_axes, accelerator)
-        if dynamic_axes:
-            raise QatError("A .pte file has the shapes of its example inputs, so it takes no dynamic_axes.")
+        if dynamic_axes and _is_for_arm(config):
+            raise QatError("An Ethos-U has the shapes of the example inputs, so its file takes no dynamic_axes.")
+        for name, axes in (dynamic_axes or {}).items():
+            if not isinstance(axes, Mapping):
+                raise QatError(
+                    "A .pte file plans its memory ahead, so each of its dynamic_axes needs a largest size, as in "
+                    f"{{'{name}': {{0: 8}}}}."
+                )
 
     def write(self, request: Request) -> Written:
         import executorch.kernels.quantized  # noqa: F401  (the Q and DQ ops that stay outside a delegate)
@@ -58,17 +60,16 @@ class Pte(GraphFormat):
         what = (request.accelerator or DEFAULT_ACCELERATOR) if for_arm else "XNNPACK"
         program = pt2.program_of(request)
         float_layers = rewrites.float_layers(program)
-        with _explained(what):
-            lowered = _lower(program, _ethos_u(request) if for_arm else _xnnpack())
+        with explained(f"ExecuTorch cannot lower it for {what}"):
+            lowered = _lower(program, _ethos_u(request) if for_arm else _xnnpack(), _dynamic_axes(program))
             module = lowered.exported_program().graph_module
             undelegated = tuple(f"{name} ({count}×)" for name, count in _work(module.graph).items())
             delegates = [getattr(module, node.args[0].target) for node in module.graph.nodes if _is_delegate(node)]
             if not any(_work(delegate.original_module.graph) for delegate in delegates):
                 left = ", ".join(undelegated)
                 raise QatError(f"Nothing was delegated to {what}, so no file was written. Left: {left}.")
-            data = lowered.to_executorch().buffer
-        with atomic_path(request.path) as scratch:
-            scratch.write_bytes(data)
+            data = lowered.to_executorch(_backend_config(request)).buffer
+        request.path.write_bytes(data)
         return Written(undelegated=undelegated, float_layers=float_layers)
 
     def load(self, path: Path) -> Runner:
@@ -82,7 +83,10 @@ class Pte(GraphFormat):
             )
         program = Runtime.get().load_program(data)
         method, meta = program.load_method("forward"), program.metadata("forward")
-        shapes = [meta.input_tensor_meta(index).sizes() for index in range(meta.num_inputs())]
+        shapes = [list(meta.input_tensor_meta(index).sizes()) for index in range(meta.num_inputs())]
+        if _DYNAMIC in program.method_names:
+            for index, axis in program.load_method(_DYNAMIC).execute([])[0].tolist():
+                shapes[index][axis] = range(1, shapes[index][axis] + 1)
         # The method reads from the program and its bytes without owning them, so the runner must keep them alive.
         return Runner("ExecuTorch", partial(_execute, method, (program, data)), shapes)
 
@@ -109,27 +113,28 @@ def _ethos_u(request: Request) -> Any:
     return EthosUPartitioner(EthosUCompileSpec(request.accelerator or DEFAULT_ACCELERATOR))
 
 
-def _lower(program: ExportedProgram, partitioner: Any) -> Any:
+def _dynamic_axes(program: ExportedProgram) -> dict[str, Tensor] | None:
+    shapes = pt2.input_shapes(program)
+    axes = [(index, axis) for index, shape in enumerate(shapes) for axis, size in enumerate(shape) if size is None]
+    return {_DYNAMIC: torch.tensor(axes)} if axes else None
+
+
+def _backend_config(request: Request) -> Any:
+    from executorch.exir import ExecutorchBackendConfig
+    from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+
+    # By default, a buffer that the model writes starts with whatever its memory holds.
+    return ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([STATE])] if request.flat.state else [])
+
+
+def _lower(program: ExportedProgram, partitioner: Any, methods: dict[str, Tensor] | None = None) -> Any:
     from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
     # The check knows only core ATen ops, and would refuse the Q and DQ ops.
     config = EdgeCompileConfig(_check_ir_validity=False)
-    return to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config)
-
-
-@contextlib.contextmanager
-def _explained(what: str) -> Iterator[None]:
-    """Keep a compiler's printed statistics off the console, but show their end if it fails."""
-    printed = io.StringIO()
-    try:
-        with contextlib.redirect_stdout(printed):
-            yield
-    except QatError:
-        raise
-    except Exception as error:
-        cause = first_line(root_cause(error))
-        output = "".join(f"\n{line}" for line in printed.getvalue().strip().splitlines()[-5:])
-        raise QatError(f"ExecuTorch cannot lower this model for {what}: {cause}{output}") from error
+    return to_edge_transform_and_lower(
+        program, partitioner=[partitioner], compile_config=config, constant_methods=methods
+    )
 
 
 def _is_delegate(node: fx.Node) -> bool:
@@ -147,23 +152,6 @@ def _execute(method: Any, owners: object, tensors: list[Tensor]) -> list[Tensor]
     return [output.clone() for output in method.execute(tensors)]
 
 
-@contextlib.contextmanager
-def _native_output() -> Iterator[list[str]]:
-    """Catch what compiled code writes to standard error. The list holds it afterwards."""
-    printed: list[str] = []
-    sys.stderr.flush()
-    with tempfile.TemporaryFile() as file:
-        saved = os.dup(2)
-        try:
-            os.dup2(file.fileno(), 2)
-            yield printed
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)
-        file.seek(0)
-        printed.append(file.read().decode(errors="replace"))
-
-
 class _TosaInterpreter(fx.Interpreter):
     """Runs each delegate in the TOSA reference model, and what is left in PyTorch."""
 
@@ -173,10 +161,9 @@ class _TosaInterpreter(fx.Interpreter):
         if not _is_delegate(node):
             return super().run_node(node)
         (delegate, *inputs), _ = self.fetch_args_kwargs_from_env(node)
-        with _native_output() as printed:  # it warns about its own version on every call
-            outputs, status = reference.run(delegate.processed_bytes, [x.contiguous().numpy() for x in inputs])
+        outputs, status = reference.run(delegate.processed_bytes, [x.contiguous().numpy() for x in inputs])
         if status != reference.GraphStatus.TOSA_VALID:
-            raise QatError(f"The TOSA reference model rejects the lowered graph: {status}. {printed[0][-500:]}")
+            raise ValueError(f"It rejects the lowered graph: {status}")
         expected = tree_leaves(node.meta["val"])
         return [torch.from_numpy(output).reshape(like.shape) for output, like in zip(outputs, expected, strict=True)]
 
@@ -188,7 +175,7 @@ def _tosa_runner(request: Request) -> Runner:
 
     program = pt2.program_of(request)
     shapes = pt2.input_shapes(program)
-    with _explained("TOSA"):
+    with explained("ExecuTorch cannot lower it to TOSA"):
         partitioner = TOSAPartitioner(TosaCompileSpec(_ethos_u(request).tosa_spec))
         module = _lower(program, partitioner).exported_program().module()
 

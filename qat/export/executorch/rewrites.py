@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
+from qat.export.signature import FlatModel
 from qat.torch_private import quantized_decomposed, tree_leaves
 
 aten = torch.ops.aten
@@ -73,6 +74,20 @@ def surround_with_pairs(graph: fx.Graph) -> None:
         for user in list(node.users)[1:]:
             with graph.inserting_before(user):
                 user.replace_input_with(node, graph.node_copy(node))
+
+
+def take_and_give_codes(graph: fx.Graph, flat: FlatModel) -> list[Tensor]:
+    """Take the Q off the inputs that have a grid, and the DQ off such outputs. Returns the example to match."""
+    example = list(flat.example)
+    for index, (name, node) in enumerate(zip(flat.input_names, graph.find_nodes(op="placeholder"), strict=True)):
+        for user in [user for user in node.users if name in flat.grids and user.target is QUANTIZE]:
+            example[index] = QUANTIZE(flat.example[index], *user.args[1:])
+            user.replace_all_uses_with(node)
+    end = graph.output_node()
+    results = zip(flat.output_names, tree_leaves(end.args), strict=True)
+    end.args = (tuple(node.args[0] if name in flat.grids else node for name, node in results),)
+    graph.eliminate_dead_code()
+    return example
 
 
 def look_up_codes(graph: fx.Graph) -> None:

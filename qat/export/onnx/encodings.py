@@ -13,12 +13,16 @@ from torch import Tensor
 from qat.config import QuantConfig
 from qat.errors import QatError
 from qat.export.file_format import GraphFormat, Request, Written, all_specs
-from qat.export.onnx.graph import MarkedModel, initializer, marked_model, replace_node, save, tidy
-from qat.files import atomic_path
+from qat.export.onnx.dialects import dialect_of
+from qat.export.onnx.graph import OPSETS, MarkedModel, initializer, marked_model, replace_node, save, tidy
+from qat.export.state import save_first_state
 
 
 class Encodings(GraphFormat):
-    dynamic_batch = True
+    opsets = OPSETS
+
+    def has_dynamic_batch(self, config: QuantConfig) -> bool:
+        return dialect_of(config).dynamic_batch
 
     def check(self, config: QuantConfig) -> None:
         super().check(config)
@@ -34,10 +38,9 @@ class Encodings(GraphFormat):
         # Not STEM.onnx, which would overwrite the quantized file of the same model.
         float_path = request.path.with_suffix(".float.onnx")
         producer = {"package": "lightning-qat", "version": _version()}
-        with atomic_path(request.path) as scratch:
-            scratch.write_text(json.dumps({"producer": producer, "version": "2.0.0", "encodings": entries}, indent=1))
-            data = save(marked.model, float_path)
-        return Written(companions=(float_path, *data))
+        request.path.write_text(json.dumps({"producer": producer, "version": "2.0.0", "encodings": entries}, indent=1))
+        data = save(marked.model, float_path)
+        return Written(companions=(float_path, *data, *save_first_state(request.flat, float_path)))
 
 
 def _entry(name: str | None, scale: Tensor, zero_point: Tensor, qmin: int, qmax: int, **layout: Any) -> dict[str, Any]:
@@ -51,7 +54,8 @@ def _entry(name: str | None, scale: Tensor, zero_point: Tensor, qmin: int, qmax:
 def _markers_to_entries(marked: MarkedModel) -> list[dict[str, Any]]:
     graph, entries = marked.model.graph, []
     for stored, nodes in marked.stored().items():
-        value = initializer(graph, stored.name, stored.value)
+        # An entry names only a type, whose ends may lie beyond the grid's. So the weights are rounded beforehand.
+        value = initializer(graph, stored.name, stored.dequantized())
         for node in nodes:
             replace_node(node, value)
         if stored.codes is not None:

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
 from qat.errors import QatError, QatWarning
+from qat.export.failures import BadFile, first_line, root_cause
 from qat.export.file_format import Request
+from qat.export.onnx.opsets import lower_opset
 from qat.export.stored import Stored
-from qat.export.tracing import Emitter, first_line, root_cause, trace
-from qat.files import atomic_path
+from qat.export.tracing import Emitter, trace
 from qat.simulation.deployed import ActivationGrid
 
 OPSET = 21  # the first with int4, int16 and blocked scales
+OPSETS = range(13, 24)  # from the first with a scale for each channel
+_LEAST_WRITTEN = 18  # by PyTorch
 DOMAIN = "qat"
 _PROTOBUF_LIMIT = 2**31 - 2**26  # with room for the graph itself
 
@@ -75,16 +78,22 @@ class MarkedModel:
 
 def marked_model(request: Request, *, fusing: bool) -> MarkedModel:
     markers, flat = _Markers(fusing), request.flat
-    program = trace(request.simulation, flat, markers, request.dynamic_axes, request.in_float)
+    program = trace(request, markers)
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
         node.target = torch.ops.aten.view_copy.default  # the exporter's attention has other strides than PyTorch's
     program.graph_module.recompile()
+    opset = request.opset or OPSET
+    grids = [grid for grid, _ in markers.activations] + [item for item in markers.stored if item.codes is not None]
+    if opset < OPSET and any(255 < grid.qmax - grid.qmin < 2**16 for grid in grids):
+        raise QatError(f"Grids of more than 8 bits need opset {OPSET} or later, not {opset}.")
     try:
-        exported = torch.onnx.export(program, opset_version=OPSET, dynamo=True, optimize=True, verbose=False)
+        exported = torch.onnx.export(program, opset_version=max(opset, _LEAST_WRITTEN), dynamo=True, verbose=False)
     except torch.onnx.OnnxExporterError as error:
         cause = first_line(root_cause(error))
-        raise QatError(f"ONNX cannot express this model: {cause} Try the .pt2 format.") from error
+        raise BadFile(f"ONNX cannot express this model, though .pt2 may: {cause}") from error
     assert exported is not None
+    if opset < _LEAST_WRITTEN:
+        lower_opset(exported.model, opset)
     graph = exported.model.graph
     _canonical_names(graph, flat.input_names, flat.output_names)
     for value in graph.inputs:
@@ -150,6 +159,8 @@ def replace_node(node: ir.Node, value: ir.Value) -> None:
 
 def tidy(model: ir.Model) -> None:
     model.opset_imports.pop(DOMAIN, None)
+    oldest = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", model.opset_imports[""])])
+    model.ir_version = oldest  # a runtime that needs an old opset refuses a newer layout too
     model.producer_name, model.producer_version = "lightning-qat", None
     passes.RemoveUnusedNodesPass()(model)
 
@@ -158,8 +169,5 @@ def save(model: ir.Model, path: Path) -> tuple[Path, ...]:
     """Write the model, and return the file that its tensors went to if they are too large for one."""
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
     data = f"{path.name}.data" if size > _PROTOBUF_LIMIT else None
-    with atomic_path(path) as scratch:
-        ir.save(model, scratch, format="protobuf", external_data=data)
-        if data is not None:
-            os.replace(scratch.with_name(data), path.with_name(data))
+    ir.save(model, path, format="protobuf", external_data=data)
     return () if data is None else (path.with_name(data),)

@@ -10,6 +10,7 @@ from qat.export.stored import INT32
 
 Type = ir.DataType
 
+CODES = "/codes"  # ends the name of a quantizer's integer result
 # They select or rearrange the values of their first input.
 VIEWS = frozenset({"Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"})
 PRODUCTS = ("Gemm", "MatMul")
@@ -32,7 +33,8 @@ def container(qmin: int, qmax: int, *preferred: Type) -> tuple[Type, int]:
     """
     for dtype in (*preferred, Type.UINT8, Type.INT16, Type.UINT16, Type.INT32):
         low, high = LIMITS[dtype]
-        lift = 128 if dtype is Type.UINT8 and qmin < 0 else 0
+        is_lifted = dtype is Type.UINT8 or (dtype is Type.UINT16 and dtype in preferred)
+        lift = (high + 1) // 2 if is_lifted and qmin < 0 else 0
         if low <= qmin + lift and qmax + lift <= high:
             return dtype, lift
     raise AssertionError((qmin, qmax))
@@ -43,6 +45,11 @@ def insert(before: ir.Node, op_type: str, inputs: list[Any], name: str, **attrib
     node.outputs[0].name = name
     before.prepend(node)
     return node.outputs[0]
+
+
+def values_of(value: ir.Value | None) -> list[float] | None:
+    constant = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if constant is None else constant.numpy().flatten().tolist()
 
 
 def codes_of(value: ir.Value | None) -> ir.Value | None:

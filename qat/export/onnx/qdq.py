@@ -1,7 +1,9 @@
-"""`.onnx`: QuantizeLinear and DequantizeLinear nodes, laid out to be right and fast under ONNX Runtime's defaults."""
+"""`.onnx`: QuantizeLinear and DequantizeLinear nodes, laid out to be right and fast in the target's runtime."""
 
 from __future__ import annotations
 
+import warnings
+from importlib import util
 from pathlib import Path
 
 import onnx_ir as ir
@@ -9,93 +11,97 @@ import torch
 from torch import Tensor
 
 from qat.config import QuantConfig
+from qat.errors import QatWarning
 from qat.export.file_format import GraphFormat, Request, Written
-from qat.export.onnx import runtime
-from qat.export.onnx.graph import DOMAIN, initializer, marked_model, replace_node, save, tidy
-from qat.export.onnx.nodes import LAYERS, LIMITS, PRODUCTS, VIEWS, Type, codes_of, container, insert
+from qat.export.onnx import dialects, npu, openvino, qnn, runtime
+from qat.export.onnx.activations import Activations, drop_repeated_pairs, take_and_give_codes
+from qat.export.onnx.dialects import dialect_of
+from qat.export.onnx.graph import DOMAIN, OPSETS, marked_model, replace_node, save, tidy
+from qat.export.onnx.nodes import LAYERS, PRODUCTS, Type, codes_of, container, insert, values_of
 from qat.export.onnx.weights import is_activation, write_stored
 from qat.export.runner import Runner
+from qat.export.state import carrying, save_first_state
 from qat.simulation.deployed import ActivationGrid
 
-_KEEP_GRID = VIEWS | {"Slice", "Split", "Pad", "Gather", "DepthToSpace"}
+# For each dialect with a runtime of its own: its package, the extra that installs that, and what opens a file in it.
+_RUNTIMES = {"openvino": ("openvino", "openvino", openvino.load), "qnn": ("onnxruntime_qnn", "qualcomm", qnn.load)}
 
 
 class Onnx(GraphFormat):
     runtime = "ONNX Runtime"
-    dynamic_batch = True
+    opsets = OPSETS
+
+    def has_dynamic_batch(self, config: QuantConfig) -> bool:
+        return dialect_of(config).dynamic_batch
+
+    def integer_type(self, config: QuantConfig, grid: ActivationGrid) -> tuple[torch.dtype, int]:
+        dtype, lift = container(grid.qmin, grid.qmax, *dialect_of(config).activations)
+        return getattr(torch, dtype.name.lower()), lift
 
     def write(self, request: Request) -> Written:
-        marked = marked_model(request, fusing=True)
+        config, flat = request.simulation.config, request.flat
+        dialect = dialect_of(config)
+        marked = marked_model(request, fusing=dialect.rewrites)
         graph = marked.model.graph
         _means_to_pools(graph)
-        activations = _Activations(graph)
+        activations = Activations(graph, dialect)
         for node, grid, label in marked.activations():
             assert node.inputs[0] is not None
             value = activations.pair(node, node.inputs[0], grid, label)
             replace_node(node, value)
-            if grid.qmax - grid.qmin <= 255:
-                activations.carry_over_views(value, grid)
+            activations.carry_over_views(value, grid)
+        drop_repeated_pairs(graph)
+        if dialect.is_all_integer:
+            npu.match_operands(graph, activations)
         for stored, nodes in marked.stored().items():
-            write_stored(graph, stored, nodes, request.simulation.config.target.weight_limit)
-        _hide_patterns(graph)
+            write_stored(graph, stored, nodes, config.target.weight_limit, dialect)
+        if dialect.rewrites:
+            _hide_patterns(graph)
+        take_and_give_codes(graph, set(flat.grids))
         tidy(marked.model)
-        return Written(companions=save(marked.model, request.path))
+        if dialect is dialects.ONNX_RUNTIME:  # it alone takes an initializer for the default of an input
+            for value, first in zip(flat.parted(list(graph.inputs))[1], flat.parted(flat.example)[1], strict=True):
+                value.const_value = ir.tensor(first.numpy(), name=value.name)
+                graph.register_initializer(value)
+        else:
+            marked.model.metadata_props[dialects.KEY] = dialect.name
+        return Written(companions=(*save(marked.model, request.path), *save_first_state(flat, request.path)))
 
     def load(self, path: Path) -> Runner:
-        return runtime.load(path)
+        dialect, inputs, outputs = _header(path)
+        if dialect == dialects.ONNX_RUNTIME.name:
+            runner = runtime.load(path, inputs)
+        elif _is_installed(dialect):
+            runner = _RUNTIMES[dialect][2](path)
+        else:
+            if dialect in _RUNTIMES:
+                package, extra, _ = _RUNTIMES[dialect]
+                message = f"{package} is not installed, so {path.name} runs in ONNX Runtime, which may differ from it."
+                warnings.warn(f"{message} Install it with: pip install 'lightning-qat[{extra}]'", QatWarning, 2)
+            runner = runtime.load(path, inputs, as_written=True)
+        return carrying(runner, path, inputs, outputs)
 
     def is_timed(self, config: QuantConfig) -> bool:
-        return True
+        dialect = dialect_of(config)
+        return dialect is dialects.ONNX_RUNTIME or (dialect.name == "openvino" and _is_installed(dialect.name))
 
-    def layer_values(self, path: Path, inputs: list[Tensor]) -> dict[str, Tensor]:
-        return runtime.layer_values(path, inputs)
+    def layer_values(self, path: Path, inputs: list[Tensor]) -> dict[str, Tensor] | None:
+        dialect = _header(path)[0]
+        return None if _is_installed(dialect) else runtime.layer_values(path, inputs)
 
     def float_layers(self, path: Path, written: Written) -> tuple[str, ...]:
-        return runtime.float_layers(path)
+        return (openvino if _header(path)[0] == "openvino" else runtime).float_layers(path)
 
 
-class _Activations:
-    def __init__(self, graph: ir.Graph) -> None:
-        self.graph = graph
-        self.parameters: dict[ActivationGrid, list[ir.Value]] = {}
-
-    def pair(self, before: ir.Node, x: ir.Value, grid: ActivationGrid, label: str | None) -> ir.Value:
-        dtype, lift = container(grid.qmin, grid.qmax)
-        name = label or f"{x.name}/same_grid"
-        if grid not in self.parameters:
-            self.parameters[grid] = [
-                initializer(self.graph, f"{name}/scale", torch.tensor(grid.scale)),
-                initializer(self.graph, f"{name}/zero_point", torch.tensor(grid.zero_point + lift), dtype),
-            ]
-        if label is not None and (grid.qmin + lift, grid.qmax + lift) != LIMITS[dtype]:
-            # QuantizeLinear saturates only at the ends of its type.
-            ends = (torch.tensor([grid.qmin, grid.qmax]) - grid.zero_point) * torch.tensor(grid.scale)
-            bounds = [initializer(self.graph, f"{name}/{end}", ends[i]) for i, end in enumerate(("min", "max"))]
-            x = insert(before, "Clip", [x, *bounds], f"{name}/clipped")
-        codes = insert(before, "QuantizeLinear", [x, *self.parameters[grid]], name + (runtime.CODES if label else "/q"))
-        codes.dtype = dtype
-        return insert(before, "DequantizeLinear", [codes, *self.parameters[grid]], f"{name}/values")
-
-    def carry_over_views(self, value: ir.Value, grid: ActivationGrid) -> None:
-        """Repeat the pair after each view, so that the next layer finds a DequantizeLinear to fuse with."""
-        for node in [node for node, slot in value.uses() if slot == 0 and _keeps_grid(node)]:
-            for view in node.outputs:
-                if users := list(view.uses()):
-                    first = next(later for later in self.graph if any(later is user for user, _ in users))
-                    again = self.pair(first, view, grid, None)
-                    for user, slot in users:
-                        user.replace_input_with(slot, again)
-                    self.carry_over_views(again, grid)
+def _is_installed(dialect: str) -> bool:
+    return dialect in _RUNTIMES and util.find_spec(_RUNTIMES[dialect][0]) is not None
 
 
-def _keeps_grid(node: ir.Node) -> bool:
-    fill = node.inputs[2] if node.op_type == "Pad" and len(node.inputs) > 2 else None
-    return node.op_type in _KEEP_GRID and (fill is None or _values_of(fill) == [0])
-
-
-def _values_of(value: ir.Value | None) -> list[float] | None:
-    constant = None if value is None else ir.convenience.get_const_tensor(value)
-    return None if constant is None else constant.numpy().flatten().tolist()
+def _header(path: Path) -> tuple[str, list[str], list[str]]:
+    """A file's dialect, and the names of its inputs and outputs."""
+    model = ir.load(path, format="protobuf")
+    inputs, outputs = ([value.name or "" for value in values] for values in (model.graph.inputs, model.graph.outputs))
+    return model.metadata_props.get(dialects.KEY, dialects.ONNX_RUNTIME.name), inputs, outputs
 
 
 def _means_to_pools(graph: ir.Graph) -> None:
@@ -103,7 +109,7 @@ def _means_to_pools(graph: ir.Graph) -> None:
     for node in [node for node in graph if node.op_type == "ReduceMean" and len(node.inputs) == 2]:
         source, readers = node.inputs[0], node.outputs[0].consumers()
         rank = source.shape.rank() if source is not None and source.shape is not None else 0
-        is_global = rank > 2 and sorted(axis % rank for axis in _values_of(node.inputs[1]) or ()) == [*range(2, rank)]
+        is_global = rank > 2 and sorted(axis % rank for axis in values_of(node.inputs[1]) or ()) == [*range(2, rank)]
         if not (is_global and [reader.domain for reader in readers] == [DOMAIN]) or node.outputs[0].is_graph_output():
             continue
         keeps_axes = node.attributes.get_int("keepdims", 1)

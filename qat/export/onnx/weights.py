@@ -12,7 +12,8 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from qat.export.onnx.graph import initializer, replace_node
+from qat.export.onnx.dialects import Dialect
+from qat.export.onnx.graph import OPSET, initializer, replace_node
 from qat.export.onnx.nodes import LAYERS, PRODUCTS, VIEWS, Type, codes_of, container, insert
 from qat.export.stored import Stored
 
@@ -21,7 +22,9 @@ _BLOCKS = (16, 32, 64, 128, 256)  # that MatMulNBits takes
 _NIBBLES = (Type.INT4, Type.UINT4)
 
 
-def write_stored(graph: ir.Graph, stored: Stored, nodes: list[ir.Node], weight_limit: int | None) -> None:
+def write_stored(
+    graph: ir.Graph, stored: Stored, nodes: list[ir.Node], weight_limit: int | None, dialect: Dialect
+) -> None:
     """Replace the markers of one tensor. The activations must have their nodes already."""
     if stored.codes is None:
         value = initializer(graph, stored.name, stored.value)
@@ -36,7 +39,8 @@ def write_stored(graph: ir.Graph, stored: Stored, nodes: list[ir.Node], weight_l
     limit = weight_limit or _SAFE_LIMIT
     is_small = limit == 127 or max(-stored.qmin, stored.qmax) <= limit
     cannot_saturate = all(map(_is_depthwise, users)) and not stored.zero_point.any()
-    tensor = _Codes(graph, stored, signed=is_small or cannot_saturate)
+    is_table = all(user.op_type == "Gather" for user in users)
+    tensor = _Codes(graph, stored, is_small or cannot_saturate or not dialect.rewrites, dialect, is_table)
     for value in values:
         for user, slot in list(value.uses()):
             tensor.serve(user, slot)
@@ -45,16 +49,23 @@ def write_stored(graph: ir.Graph, stored: Stored, nodes: list[ir.Node], weight_l
 
 
 class _Codes:
-    def __init__(self, graph: ir.Graph, stored: Stored, signed: bool) -> None:
+    def __init__(self, graph: ir.Graph, stored: Stored, signed: bool, dialect: Dialect, is_table: bool) -> None:
         assert stored.codes is not None
-        self.graph, self.stored = graph, stored
-        self.dtype, self.lift = container(stored.qmin, stored.qmax, *_NIBBLES, *[Type.INT8] * signed)
+        self.graph, self.stored, self.dialect = graph, stored, dialect
+        self.has_blocks = graph.opset_imports[""] >= OPSET
+        types = [*(_NIBBLES if self.has_blocks else ()), *[Type.INT8] * signed]
+        self.is_activation = dialect.is_all_integer and is_table and stored.axis is None
+        self.dtype, self.lift = container(
+            stored.qmin, stored.qmax, *dialect.activations if self.is_activation else types
+        )
         self.codes = initializer(graph, stored.name, stored.codes + self.lift, self.dtype)
         self._constants: dict[tuple[Any, ...], ir.Value] = {}
         self._names: Counter[str] = Counter()
 
     def serve(self, user: ir.Node, slot: int) -> None:
-        if user.op_type == "Gather" and slot == 0 and self._has_rows(user):
+        if self.is_activation:
+            user.replace_input_with(slot, self._dequantized(user, self.codes, None))
+        elif user.op_type == "Gather" and slot == 0 and self._has_rows(user):
             replace_node(user, self._gathered(user))
         elif self.stored.value.ndim == 2 and _swaps_axes(user) and self.stored.group is None and self._is_fused(user):
             # A table that is also the output layer. The runtime transposes its codes as it loads them.
@@ -64,6 +75,7 @@ class _Codes:
         elif self.stored.is_int32 or self._is_fused(user):
             data = _data_of(user)
             in_bytes = self.stored.group is None and data is not None and data.dtype == Type.UINT8
+            in_bytes = in_bytes and self.dialect.widens_nibbles
             codes = self._bytes(user) if in_bytes else self.codes
             user.replace_input_with(slot, self._dequantized(user, codes, self.stored.axis))
         else:
@@ -73,7 +85,7 @@ class _Codes:
         """Whether some runtime has a kernel that reads the codes."""
         layer, group = _layer_of(user), self.stored.group
         takes_blocks = layer.op_type in PRODUCTS and self.dtype in _NIBBLES and group in _BLOCKS
-        return takes_blocks or _data_of(user) is not None
+        return takes_blocks or (_data_of(user) is not None and (group is None or self.has_blocks))
 
     def _has_rows(self, gather: ir.Node) -> bool:
         indices = gather.inputs[1]
