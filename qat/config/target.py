@@ -74,7 +74,7 @@ class Target:
 
     def as_in_format_1(self) -> Target:
         """Without the keys and the grids that targets have gained since."""
-        later = ("kernels", "float_results", "float_results_dynamic", "weight_mapping", "weight_limit")
+        later: tuple[str, ...] = ("kernels", "float_results", "float_results_dynamic", "weight_mapping", "weight_limit")
         later += ("runtime", "residual_bits", "unsupported")
         grids = {
             part: tuple(grid for grid in getattr(self, part) if grid.granularities not in (("token",), ("group",)))

@@ -43,6 +43,4 @@ def first_fault(request: Request, attempt: Callable[[Request], object]) -> str:
     index = bisect_left(range(len(layers)), True, key=fails)
     if index == len(layers):
         return f"\nThe file is right up to its last layer, {layers[-1]}, so the fault lies after it." if layers else ""
-    return (
-        f"\nThe first layer at fault is {layers[index]}. Spell it or its input otherwise, or skip it with a rule."
-    )
+    return f"\nThe first layer at fault is {layers[index]}. Spell it or its input otherwise, or skip it with a rule."

@@ -20,6 +20,7 @@ from qat.export.stored import Stored, stored_bias, stored_weight
 from qat.fake_quantize import FakeQuantize
 from qat.intercept import ops
 from qat.intercept.scopes import Scope
+from qat.planning.plan import SitePlan
 from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.core import Simulation
@@ -33,10 +34,13 @@ class Notes:
     """What one pass used. For each site, its calls' weights, biases and clips stand in the order of use."""
 
     grids: dict[Quantizer, ActivationGrid]  # of all activations with a known range
+    largest_rescale: float | None
     weights: dict[Site, list[Stored]] = field(default_factory=lambda: defaultdict(list))
     biases: dict[Site, list[Stored]] = field(default_factory=lambda: defaultdict(list))
     # Integer kernels absorb a clip only if their grid ends where it does. These are the grids that go on beyond.
     clips: dict[Site, list[ActivationGrid | None]] = field(default_factory=lambda: defaultdict(list))
+    # The grids of the operands that were padded or otherwise moved since their quantizer, by slot.
+    moved: dict[Site, list[dict[int, ActivationGrid]]] = field(default_factory=lambda: defaultdict(list))
     awaiting_norm: set[Site] = field(default_factory=set)  # folded layers whose BatchNorm has not run since
     by_hand: list[ActivationGrid | Stored | None] = field(default_factory=list)  # for each call of a FakeQuantize
     # For each tensor, the name of the input whose values it has, or the grid that they lie on.
@@ -73,8 +77,17 @@ class Notes:
 
 
 def result_grid(simulation: Simulation, notes: Notes, site: Site) -> ActivationGrid | None:
-    index = site.plan.keeps if site.plan.output is None else site.plan.output
+    return _grid(simulation, notes, site.plan)
+
+
+def _grid(simulation: Simulation, notes: Notes, site: SitePlan) -> ActivationGrid | None:
+    index = site.keeps if site.output is None else site.output
     return None if index is None else notes.grids.get(simulation.quantizers[index])
+
+
+def _lies_on(x: Tensor, grid: ActivationGrid) -> bool:
+    steps = (x / grid.scale).round().clamp(grid.qmin - grid.zero_point, grid.qmax - grid.zero_point)
+    return x.is_floating_point() and torch.equal(steps * grid.scale, x)
 
 
 def parted_from_norm(layer: Site) -> QatError:
@@ -87,6 +100,38 @@ class Noting(Following):
     def __init__(self, simulation: Simulation, flat: FlatModel, notes: Notes, scope: Scope) -> None:
         super().__init__(simulation, flat.passed, scope)
         self.notes = notes
+        self.plans = {site.node: site for site in simulation.plan.sites}
+
+    def _operand_grid(self, site: Site, slot: int) -> ActivationGrid | None:
+        if slot in site.plan.inputs:
+            return self.notes.grids.get(self.simulation.quantizers[site.plan.inputs[slot]])
+        sources = self.simulation.flow.nodes[site.plan.node].operands[slot].sources
+        grids = {_grid(self.simulation, self.notes, self.plans[key]) if key in self.plans else None for key in sources}
+        return grids.pop() if len(grids) == 1 else None
+
+    def _moved(self, site: Site, operands: list[Tensor]) -> dict[int, ActivationGrid]:
+        found = {}
+        planned = self.simulation.flow.nodes[site.plan.node].operands
+        for slot, (operand, x) in enumerate(zip(planned, operands, strict=False)):
+            if operand.direct or operand.role not in ("data", "factor") or slot in site.plan.inputs or not x.numel():
+                continue
+            grid = self._operand_grid(site, slot)
+            if grid is not None and not grid.shift and _lies_on(x, grid):
+                found[slot] = grid
+        return found
+
+    def _shrinkage(self, site: Site, weight: Stored) -> Tensor | None:
+        """For each channel, the factor that takes input scale × weight scale / output scale down to the limit."""
+        last, limit = site.plan, self.notes.largest_rescale
+        if limit is None or weight.group is not None or site.plan.kind not in ("conv", "conv_transpose", "linear"):
+            return None
+        while last.fused_with is not None:
+            last = self.simulation.plan.sites[last.fused_with]
+        before, after = self._operand_grid(site, 0), _grid(self.simulation, self.notes, last)
+        if before is None or after is None or after.qmax - after.qmin > limit:
+            return None
+        factor = (limit * after.scale / (before.scale * weight.scale.double())).clamp(max=1).float()
+        return factor if (factor < 1).any() else None
 
     def viewed(self, source: Tensor, view: Tensor) -> None:
         if source in self.notes.origins:
@@ -104,12 +149,16 @@ class Noting(Following):
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
         result, layer = super().weight(site, quantizer, weight, bias), DeployedLayer(site, bias, quantizer)
-        self.notes.weights[site].append(self.notes.intern(stored_weight(layer, weight)))
+        codes = stored_weight(layer, weight)
+        factor = self._shrinkage(site, codes)
+        self.notes.weights[site].append(self.notes.intern(codes.rescaled(factor)))
         if (site.rounds_own_bias or has_folded_norm(site)) and (stored := stored_bias(layer)) is not None:
-            self.notes.biases[site].append(self.notes.intern(stored))
+            self.notes.biases[site].append(self.notes.intern(stored.rescaled(factor)))
         return result
 
     def compute(self, site: Site, op: ops.Op, function: Callable[..., Any], args: ops.Args, kwargs: ops.Kwargs) -> Any:
+        if site.folded_into is None:
+            self.notes.moved[site].append(self._moved(site, op.operands(args, kwargs)))
         if has_folded_norm(site):
             self.notes.awaiting_norm.add(site)
         elif site.folded_into is not None:

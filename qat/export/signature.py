@@ -92,10 +92,6 @@ def attributes_kept(model: nn.Module) -> Iterator[None]:
             table.update(before)
 
 
-class _Stopped(BaseException):
-    """Ends a call early. It is no Exception, which the model's own code might catch."""
-
-
 class FlatModel(nn.Module):
     """Takes the example's tensors by position, and then its state; its other arguments stay as they were.
 
@@ -116,7 +112,8 @@ class FlatModel(nn.Module):
         self.changed: list[str] = []  # the tensors in objects that a call changes
         self.grids: dict[str, ActivationGrid] = {}  # of the inputs and outputs that lie on one, once it is traced
         self.layers: list[str] = []  # those that the latest call has passed
-        self.stop: int | None = None  # after so many of them, a call ends with that layer's result
+        self.stop: int | None = None  # after so many of them, a call returns that layer's result
+        self._last: list[Tensor] = []
         self._convert: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor
         # In a closure, where torch.export does not take the example's tensors for the module's state.
         self.arguments = lambda tensors: _rebuilt(example_inputs, iter(tensors).__next__)
@@ -156,7 +153,7 @@ class FlatModel(nn.Module):
     def passed(self, layer: str, result: Tensor) -> None:
         self.layers.append(layer)
         if len(self.layers) == self.stop:
-            raise _Stopped(result)
+            self._last = [result.clone()]
 
     def named_outputs(self, tensors: list[Tensor]) -> list[tuple[str, Tensor]]:
         own, state = self.parted(tensors)
@@ -166,11 +163,10 @@ class FlatModel(nn.Module):
             for name, value in zip(self.state, state, strict=True):
                 path, _, attribute = name.rpartition(".")
                 torch_private.own_buffers(self.model.get_submodule(path))[attribute] = value.clone()
-            try:
-                outputs = self._results(call_with(self.model, arguments))
-                outputs += [(NEXT + name, x) for name, x in self._named_inputs(arguments) if name in self.changed]
-            except _Stopped as stopped:
-                outputs = [("output", stopped.args[0])]
+            outputs = self._results(call_with(self.model, arguments))
+            outputs += [(NEXT + name, x) for name, x in self._named_inputs(arguments) if name in self.changed]
+            if self._last:
+                outputs = [("output", self._last.pop())]
             names = [NEXT + name for name in self.parted(self.input_names)[1]]
             return [*outputs, *zip(names, map(self.model.get_buffer, self.state), strict=True)]
 

@@ -53,6 +53,14 @@ class Stored:
         finer = {"codes": 2 * self.codes + 1, "scale": self.scale / 2, "zero_point": 2 * self.zero_point}
         return replace(self, **finer, qmin=2 * self.qmin + 1, qmax=2 * self.qmax + 1, shift=0.0)  # type: ignore[arg-type]
 
+    def rescaled(self, factor: Tensor | None) -> Stored:
+        """The same codes at smaller scales.
+
+        Where one unit of a layer's integer sum spans its output's whole grid, as before a ReLU that never fired, the
+        result is zero or saturated. It stays so at any scale at which that still holds.
+        """
+        return self if factor is None else replace(self, scale=self.scale * factor)
+
     def transposed(self) -> Stored:
         """Of a matrix."""
         assert self.codes is not None

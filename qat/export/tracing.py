@@ -47,6 +47,8 @@ _SELECTING = ("cat", "max_pool")
 class Emitter:
     """How one format writes quantizers and stored tensors into a traced graph."""
 
+    largest_rescale: float | None = None  # of input scale × weight scale / output scale; see `Stored.rescaled`
+
     def start(self, stored: list[Stored], constants: nn.Module) -> None:
         """Called before tracing, with all that `constant` will be given. `constants` may take buffers."""
 
@@ -131,6 +133,9 @@ class _Tracing(Following):
         operands = op.operands(args, kwargs)
         if site.folded_into is not None:
             return operands[0]
+        if moved := self._next(self.notes.moved, site):
+            operands = [self.emitter.activation(x, moved[i], None) if i in moved else x for i, x in enumerate(operands)]
+            args, kwargs = op.with_operands(args, kwargs, operands)
         if has_folded_norm(site):
             bias = self.emitter.constant(self._next(self.notes.biases, site))
             position = op.roles.index("bias")
@@ -202,7 +207,7 @@ def trace(request: Request, emitter: Emitter) -> ExportedProgram:
     """With `integer_io`, each float input and output gets its grid at the very end, for the format to take off."""
     simulation, flat = request.simulation, request.flat
     with untouched(flat, training=False), _scratch_sites(simulation):
-        notes = _take_notes(request)
+        notes = _take_notes(request, emitter)
         flat.constants = nn.Module()
         emitter.start(notes.distinct(), flat.constants)
 
@@ -237,10 +242,10 @@ def trace(request: Request, emitter: Emitter) -> ExportedProgram:
     return program
 
 
-def _take_notes(request: Request) -> Notes:
+def _take_notes(request: Request, emitter: Emitter) -> Notes:
     simulation, flat = request.simulation, request.flat
     activations = [q for q in simulation.quantizers if q.plan.weight is None and q.table is not None and q.ready]
-    notes = Notes({quantizer: ActivationGrid.of(quantizer) for quantizer in activations})
+    notes = Notes({quantizer: ActivationGrid.of(quantizer) for quantizer in activations}, emitter.largest_rescale)
     inputs = dict(zip(flat.input_names, (x.clone() for x in flat.example), strict=True))
     notes.origins.update({x: name for name, x in inputs.items()})
     mode = _unquantized if request.in_float else partial(Noting, simulation, flat, notes)

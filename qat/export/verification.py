@@ -19,8 +19,7 @@ from qat.export.tracing import Labels
 from qat.intercept.recording import untouched
 from qat.intercept.scopes import Call, Scope
 from qat.quantizers.ranges import Quantizer
-from qat.simulation.core import Simulation
-from qat.simulation.evaluation import Evaluation
+from qat.simulation.following import Following
 from qat.simulation.injection import executing
 from qat.tables import some
 
@@ -90,18 +89,18 @@ def _steps(count: int) -> str:
     return f"{count} step{'' if count == 1 else 's'}"
 
 
-class _Comparing(Evaluation):
+class _Comparing(Following):
     """Goes on from the file's value at each quantizer that has one, so each layer answers only for itself."""
 
     def __init__(
         self,
-        simulation: Simulation,
+        request: Request,
         theirs: dict[str, Tensor],
         seen: list[Quantizer],
         found: list[LayerDifference],
         scope: Scope,
     ) -> None:
-        super().__init__(simulation, scope)
+        super().__init__(request.simulation, request.flat.passed, scope)
         self.theirs, self.seen, self.found = theirs, seen, found
         self.labels = Labels()
 
@@ -119,7 +118,7 @@ class _Comparing(Evaluation):
         return ours.copy_(self.theirs[label])
 
 
-class _Unrounded(Evaluation):
+class _Unrounded(Following):
     """Clips activations to their ranges without rounding them. Its distance from eval mode is the noise of rounding."""
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
@@ -140,7 +139,7 @@ def _simulate(
 ) -> tuple[list[Tensor], list[Quantizer], list[LayerDifference]]:
     seen: list[Quantizer] = []
     found: list[LayerDifference] = []
-    return _run(request, inputs, partial(_Comparing, request.simulation, theirs, seen, found)), seen, found
+    return _run(request, inputs, partial(_Comparing, request, theirs, seen, found)), seen, found
 
 
 def _step_of(output: Tensor, seen: list[Quantizer]) -> float | None:
@@ -192,7 +191,7 @@ def _far(
         error, size = _size(_gaps(ours, theirs)), _size(ours[ours.abs() < 1e30])
         if error <= share * size:
             continue
-        unrounded = unrounded or _run(request, inputs, partial(_Unrounded, simulation))
+        unrounded = unrounded or _run(request, inputs, partial(_Unrounded, simulation, request.flat.passed))
         noise = _size(_gaps(ours, unrounded[index])) if unrounded[index].shape == ours.shape else size
         if error > _NOISE_FACTOR * noise + share * size + (_step_of(ours, seen) or 0):
             name, size = request.flat.output_names[index], size or error

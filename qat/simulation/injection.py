@@ -133,14 +133,21 @@ def inject(model: nn.Module, config: QuantConfig, run: Run, make_methods: Method
         attach(simulation)
         simulation.quantizers.read_gains()
         if not simulation.quantizers:
-            raise QatError(
-                "Nothing in this model would be quantized. The example inputs must run a module's forward on float "
-                "values, and the config's `include` and rules must leave some op in."
-            )
+            raise QatError(f"Nothing in this model would be quantized. {_why_nothing(simulation)}")
     except BaseException:
         detach(simulation)
         raise
     return simulation
+
+
+def _why_nothing(simulation: Simulation) -> str:
+    target = simulation.config.target
+    if kinds := sorted({site.kind for site in simulation.plan.sites if not target.quantizes(site.kind)}):
+        return f"The target '{target.name}' has no quantizers for {', '.join(kinds)}. Choose another target."
+    return (
+        "The example inputs must run a module's forward on float values, and the config's `include` and rules must "
+        "leave some op in."
+    )
 
 
 def replan(simulation: Simulation, flow: Dataflow) -> None:

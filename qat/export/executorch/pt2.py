@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from qat.config import QuantConfig, Spec
-from qat.export.executorch import rewrites
+from qat.export.executorch import arm, rewrites, xnnpack
 from qat.export.executorch.rewrites import DEQUANTIZE, QUANTIZE
 from qat.export.file_format import GraphFormat, Request, Written
 from qat.export.runner import Runner
@@ -53,6 +53,7 @@ def dtype_of(qmin: int, qmax: int) -> torch.dtype:
 class Decomposed(Emitter):
     def __init__(self, delegate: str | None) -> None:
         self.delegate = delegate
+        self.largest_rescale = xnnpack.LARGEST_RESCALE if delegate == "xnnpack" else None
         self.buffers: dict[Stored, tuple[str, Stored, tuple[float, int] | None]] = {}
 
     def start(self, stored: list[Stored], constants: nn.Module) -> None:
@@ -130,11 +131,9 @@ def program_of(request: Request) -> ExportedProgram:
     traced = trace(request, Decomposed(delegate)).module()
     graph = traced.graph
     rewrites.drop_checks(graph)
-    if delegate == "arm":
-        rewrites.means_to_pools(graph)
-        rewrites.matmuls_to_bmm(graph)
-    if delegate == "xnnpack":
-        rewrites.look_up_codes(graph)
+    if delegate is not None:
+        rewrites.pad_explicitly(graph)
+        (arm if delegate == "arm" else xnnpack).rewrite(graph)
     rewrites.surround_with_pairs(graph)
     example = rewrites.take_and_give_codes(graph, flat)
     for node in graph.nodes:
@@ -151,7 +150,7 @@ def program_of(request: Request) -> ExportedProgram:
         node.meta.pop("stack_trace", None)
         node.meta.pop("from_node", None)
     if delegate == "arm":
-        rewrites.mark_for_arm(program.graph)
+        arm.mark(program.graph)
     return program
 
 

@@ -95,13 +95,13 @@ def take_and_give_codes(graph: ir.Graph, names: set[str]) -> None:
             graph.remove(node, safe=True)
     for index, value in enumerate(list(graph.outputs)):
         if value.name in names:
-            node = value.producer()
-            while node is not None and node.op_type == "Identity" and node.inputs[0] is not None:
-                node = node.inputs[0].producer()
-            codes = None if node is None else node.inputs[0]
-            assert node is not None and codes is not None
+            last = value.producer()
+            while last is not None and last.op_type == "Identity" and last.inputs[0] is not None:
+                last = last.inputs[0].producer()
+            codes = None if last is None else last.inputs[0]
+            assert last is not None and codes is not None
             if codes.is_graph_input() or codes.is_graph_output():
-                dtype, codes = codes.dtype, insert(node, "Identity", [codes], f"{value.name}/copy")
+                dtype, codes = codes.dtype, insert(last, "Identity", [codes], f"{value.name}/copy")
                 codes.dtype = dtype  # type: ignore[assignment]
             codes.name, codes.shape, value.name = value.name, value.shape, f"{value.name}/values"
             graph.outputs[index] = codes
