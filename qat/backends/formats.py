@@ -53,6 +53,16 @@ class NumberFormat:
         return cls(cls.elements[0], cls.elements[-1], "symmetric", spec.scale_floor)
 
     @property
+    def is_signed(self) -> bool:
+        """Whether a scale may be negative, which turns the longer side of the grid towards the largest magnitude."""
+        return self.mapping == "symmetric_signed"
+
+    @property
+    def has_plain_scales(self) -> bool:
+        """Whether its scales are positive float32 numbers, as the kernels that derive scales from ranges take them."""
+        return not self.is_signed and self.scale_dtype == torch.float32
+
+    @property
     def levels(self) -> int:
         return len(self.elements)
 
@@ -78,9 +88,10 @@ class NumberFormat:
         return torch.bucketize(elements, elements.new_tensor(self.elements))
 
     def limits(self, scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
-        """The values of the lowest and the highest element."""
+        """The lowest and the highest value on the grid."""
         origin = offset + self.shift
-        return (origin + self.lowest) * scale, (origin + self.highest) * scale
+        first, last = (origin + self.lowest) * scale, (origin + self.highest) * scale
+        return (torch.minimum(first, last), torch.maximum(first, last)) if self.is_signed else (first, last)
 
     def qparams(self, lo: Tensor, hi: Tensor) -> tuple[Tensor, Tensor]:
         """The float32 scales and zero points that cover [lo, hi]. A range that holds nothing (lo > hi) is [0, 0]."""
@@ -90,8 +101,22 @@ class NumberFormat:
     def storable(self, scale: Tensor) -> Tensor:
         """The scale as it is stored: floored, and rounded to its dtype. Zero points are derived from this one."""
         info = torch.finfo(self.scale_dtype if self.scale_dtype.itemsize < 4 else torch.float32)
-        scale = scale.clamp(max(self.scale_floor, info.tiny * info.eps, 2.0**-126), info.max)
+        bounds = max(self.scale_floor, info.tiny * info.eps, 2.0**-126), info.max
+        scale = scale.abs().clamp_(*bounds).copysign_(scale) if self.is_signed else scale.clamp(*bounds)
         return scale.to(self.scale_dtype).float() if self.scale_dtype.itemsize < 4 else scale
+
+    def make_storable(self, scale: Tensor) -> Tensor:
+        """`storable` in place, for scales that a step has just moved."""
+        return scale.clamp_(min=self.scale_floor) if self.has_plain_scales else scale.copy_(self.storable(scale))
+
+    def widened(self, scale: Tensor, least: Tensor) -> Tensor:
+        """The scale with a magnitude of at least `least`."""
+        if self.has_plain_scales:
+            return torch.maximum(scale, least)
+        return self.storable(torch.maximum(scale.abs(), least).copysign(scale))
+
+    def is_usable(self, scale: Tensor) -> Tensor:
+        return scale.isfinite() & (scale != 0 if self.is_signed else scale > 0)
 
     def quantize_dequantize(self, x: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize = None) -> Tensor:
         """`x` moved onto its grid, with straight-through gradients."""
@@ -112,7 +137,8 @@ class Integers(NumberFormat):
 
     @classmethod
     def from_spec(cls, spec: Spec) -> Self:
-        return cls(spec.qmin, spec.qmax, spec.mapping, spec.scale_floor, spec.zero_point_shift)
+        scale_dtype = getattr(torch, spec.scale_dtype)
+        return cls(spec.qmin, spec.qmax, spec.mapping, spec.scale_floor, spec.zero_point_shift, scale_dtype=scale_dtype)
 
     @property
     def levels(self) -> int:
@@ -139,10 +165,12 @@ class Integers(NumberFormat):
 
         if self.mapping != "affine":
             zero = math.trunc(self.middle)
+            below, above = max(zero - self.lowest - self.shift, 0.5), max(self.highest - zero + self.shift, 0.5)
             if self.mapping == "symmetric":
                 scale = _divided(torch.maximum(-lo, hi), self.span / 2)
+            elif self.is_signed:  # the largest magnitude lands on the lowest code
+                scale = _divided(torch.where(hi > -lo, -hi, lo.abs()), below)
             else:
-                below, above = max(zero - self.lowest - self.shift, 0.5), max(self.highest - zero + self.shift, 0.5)
                 scale = torch.maximum(_divided(-lo, below), _divided(hi, above))
             scale = self.storable(scale)
             return scale, torch.full_like(scale, zero)

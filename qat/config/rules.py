@@ -37,6 +37,7 @@ class Rule:
     bias: Bias | None = None
     optional: bool = False  # its patterns need not name a module
     tensor: tuple[str, ...] = ()  # in place of `match` and `op`; the planner finds these
+    restores: bool = False  # `skip: false`: the parts that earlier rules have left in float are quantized again
 
     def selects(self, module_path: str, op_kind: str) -> bool:
         if self.tensor:
@@ -46,6 +47,7 @@ class Rule:
     def to_dict(self) -> dict[str, Any]:
         selection = {"match": list(self.match), "op": list(self.op), "tensor": list(self.tensor)}
         options = {"per_channel": self.per_channel, "bias": self.bias, "optional": self.optional or None}
+        options["skip"] = False if self.restores else None
         return {
             **{key: value for key, value in selection.items() if value},
             **{part: None if changes is None else dict(changes) for part, changes in self.parts},
@@ -98,7 +100,9 @@ def _read_rule(value: object, key: str) -> Rule:
         if rule != Rule():
             raise ConfigError(f"{key} both skips and sets parts. To leave one part in float, set that part to null.")
         rule = Rule(parts=tuple((part, None) for part in specs.PARTS))
-    elif rule == Rule() and "skip" not in settings:
+    elif "skip" in settings:
+        rule = replace(rule, restores=True)
+    elif rule == Rule():
         raise ConfigError(f"{key} changes nothing. Give it 'skip: true' or one of: {', '.join(PART_KEYS)}.")
     optional = values.convert(settings.get("optional", False), bool, f"{key}.optional")
     return replace(rule, match=match, op=op, tensor=tensor, optional=optional)
@@ -111,11 +115,14 @@ class Draft:
         # A part in float keeps a spec, for a later rule that turns it on again.
         self.specs: dict[str, Spec] = {part: getattr(start, part) or specs.DEFAULTS[part] for part in specs.PARTS}
         self.quantized = {part for part in specs.PARTS if getattr(start, part) is not None}
+        self.skipped: set[str] = set()  # the parts that rules have turned off
         self.bias = start.bias
         self.explicit: set[str] = set()
 
     def apply(self, rule: Rule, *, explicit: bool = True) -> None:
         asked = set()
+        if rule.restores:
+            self.quantized |= self.skipped
         if rule.per_channel is not None and self.specs["weight"].granularity != "group":
             self.specs["weight"] = replace(
                 self.specs["weight"], granularity="channel" if rule.per_channel else "tensor"
@@ -123,6 +130,7 @@ class Draft:
             asked.add("weight.granularity")
         for part, pairs in rule.parts:
             if pairs is None:
+                self.skipped |= self.quantized & {part}
                 self.quantized.discard(part)
                 continue
             changes = dict(pairs)

@@ -8,7 +8,8 @@ from typing import Literal
 
 from qat.errors import ConfigError
 
-Mapping = Literal["affine", "symmetric", "symmetric_no_clip"]
+Mapping = Literal["affine", "symmetric", "symmetric_no_clip", "symmetric_signed"]
+ScaleDtype = Literal["float32", "float16"]
 Granularity = Literal["tensor", "channel", "group", "token"]
 Bias = Literal["float", "int32"]
 Attention = Literal["around", "inside"]
@@ -50,6 +51,7 @@ class Spec:
     scale: float | None = None  # fixed parameters, with zero_point
     zero_point: int = 0
     format: str = "int"  # under any other, qmin and qmax only number its elements, outwards from zero
+    scale_dtype: ScaleDtype = "float32"  # in which the file stores each scale, and so training does
 
     @property
     def bits(self) -> int:

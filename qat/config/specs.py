@@ -125,6 +125,8 @@ def _granularity_problem(spec: Spec, part: str) -> str | None:
             f"granularity cannot be '{spec.granularity}': an integer kernel sums over an activation's channels, so "
             "they need one scale. Valid choices: tensor, token (dynamic)"
         )
+    if part != "weight" and (spec.mapping == "symmetric_signed" or spec.scale_dtype != "float32"):
+        return "mapping 'symmetric_signed' and scale_dtype are for weights. An activation's scale is a positive float32"
     if part == "weight" and spec.granularity == "token":
         return "granularity cannot be 'token' for a weight. Valid choices: tensor, channel, group"
     if spec.granularity == "token" and not spec.dynamic:

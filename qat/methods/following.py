@@ -73,7 +73,8 @@ class WeightFollowing(Method):
             if table.holds_weights and table.learner is not None and not (simulation.frozen or table.is_held):
                 owners = self.get_buffer(f"owners_{number}")
                 first_scale = first_width.take(owners) / table.format.span
-                table.scale.mul_(growth.take(owners)).clamp_(min=first_scale).clamp_(min=table.spec.scale_floor)
+                table.scale.copy_(table.format.widened(table.scale * growth.take(owners), first_scale))
+                table.format.make_storable(table.scale)
                 table.learner.centre(first_scale > 0, table.offset)
         self.norms.copy_(now)
 

@@ -14,6 +14,7 @@ from qat.observers.minmax import MinMaxObserver
 Rounds = Sequence[tuple[int, float]]  # per round: candidates for each end of the range, and octaves between them
 
 _SYMMETRIC_ROUNDS = ((14, 0.25), (7, 0.07), (5, 0.02))
+_SIGNED_ROUNDS = ((11, 0.33), (13, 0.035), (5, 0.012))
 _AFFINE_ROUNDS = ((7, 0.45), (5, 0.15), (5, 0.05))
 _ELEMENTS_AT_ONCE = 2**22  # small tensors try many candidates in one launch; large ones stay within memory
 
@@ -36,10 +37,12 @@ def least_error_range(
         return torch.where(octaves == 0, end, anchor + (end - anchor) * torch.exp2(-octaves))
 
     best_lo = best_hi = torch.zeros_like(lo)
+    # A signed scale puts one extreme on the last code. The other may need a grid that reaches beyond that.
+    widest = -1.0 if format.is_signed else 0.0
     for index, (points, spacing) in enumerate(rounds):
         moves = (torch.arange(points, device=lo.device, dtype=lo.dtype) - (points // 2 if index else 0)) * spacing
         moves_lo, moves_hi = (moves, moves) if symmetric else torch.cartesian_prod(moves, moves).unbind(1)
-        tried_lo, tried_hi = (best_lo + moves_lo).clamp(min=0), (best_hi + moves_hi).clamp(min=0)
+        tried_lo, tried_hi = (best_lo + moves_lo).clamp(min=widest), (best_hi + moves_hi).clamp(min=widest)
         best = error(*format.qparams(shrunk(lo, tried_lo), shrunk(hi, tried_hi))).argmin(1, keepdim=True)
         best_lo, best_hi = tried_lo.gather(1, best), tried_hi.gather(1, best)
     return shrunk(lo, best_lo)[:, 0], shrunk(hi, best_hi)[:, 0]
@@ -67,7 +70,9 @@ class MSEObserver(MinMaxObserver):
                 errors.append(codes.sub_(self.format.nearest(codes)).square_().nansum(-1))
             return torch.cat(errors, 1) * (scale / scale[:, :1]).square()  # relative, so that it cannot overflow
 
-        rounds = _AFFINE_ROUNDS if self.format.mapping == "affine" else _SYMMETRIC_ROUNDS
+        rounds = {"affine": _AFFINE_ROUNDS, "symmetric_signed": _SIGNED_ROUNDS}.get(
+            self.format.mapping, _SYMMETRIC_ROUNDS
+        )
         best_lo, best_hi = least_error_range(lo, hi, self.format, error, rounds)
         seen = lo <= hi
         self._extend(best_lo.where(seen, lo), best_hi.where(seen, hi), block_nonfinite(x, block_size), start)

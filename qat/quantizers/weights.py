@@ -148,13 +148,13 @@ class WeightQuantizer(Quantizer):
     def deployed_grid(self, bias: Tensor | None) -> Parameters:
         scale, offset = self.parameters()
         if self.norm is not None and self.block is not None:
-            scale = (scale * self.norm.gain().abs().float().view(self.channels)).clamp(min=self.spec.scale_floor)
+            scale = self.format.storable(scale * self.norm.gain().abs().float().view(self.channels))
         bias = self.deployed_bias(bias) if self.input_grids else None
         if bias is not None:
             # Where the bias would overflow int32, a coarser weight grid makes room for it.
             for grid in self.input_grids:
                 least = bias.detach().abs().float() / (grid.parameters().scale * BIAS_LIMIT)
-                scale = torch.maximum(scale, least.max() if self.block is None else least.view(self.channels))
+                scale = self.format.widened(scale, least.max() if self.block is None else least.view(self.channels))
         return Parameters(scale, offset)
 
 
@@ -188,7 +188,7 @@ def round_bias(bias: Tensor, scale: Tensor) -> Tensor:
     float32 cannot hold the code, and some devices have no float64. But it holds the distance to the nearest level
     exactly. That distance is counted from an even level, so that ties go to the even one.
     """
-    value, scale = _precise(bias.detach()), _precise(scale)
+    value, scale = _precise(bias.detach()), _precise(scale).abs()
     rest, half = value.abs().fmod(2 * scale).nan_to_num(0.0), scale / 2
     from_odd = rest - scale
     rest = torch.where(from_odd >= half, from_odd - scale, torch.where(rest > half, from_odd, rest))

@@ -16,7 +16,7 @@ def range_statistics(simulation: Simulation) -> dict[str, float]:
     }
     for part, holds_weights in (("activation", False), ("weight", True)):
         tables = [table for table in simulation.quantizers.tables if table.holds_weights == holds_weights]
-        scales = torch.cat([table.scale[table.known] for table in tables]) if tables else torch.empty(0)
+        scales = torch.cat([table.scale[table.known].abs() for table in tables]) if tables else torch.empty(0)
         if scales.numel():
             values = torch.stack([scales.min(), scales.median(), scales.max()]).tolist()
             names = [f"qat/{part}_scale_{name}" for name in ("min", "median", "max")]
