@@ -174,7 +174,7 @@ def build(model: nn.Module, state: Mapping[str, Tensor], prefix: str = "") -> Si
     except (RuntimeError, LookupError, AssertionError, ValueError, TypeError, ArithmeticError) as error:
         raise QatError(f"The stored ranges do not fit the stored plan: {error}") from error
     for table in simulation.quantizers.tables:
-        if not table.scale.is_meta and not (table.scale.isfinite() & (table.scale > 0) & table.offset.isfinite()).all():
+        if not table.scale.is_meta and not (table.format.is_usable(table.scale) & table.offset.isfinite()).all():
             raise QatError("The stored ranges are damaged: a scale is not positive, or not finite.")
     return simulation
 

@@ -132,7 +132,7 @@ class Observer(RangeModule):
             block_size=block_size,
             scale_floor=spec.scale_floor,
             zero_point_shift=spec.zero_point_shift,
-            **kwargs,
+            **{"scale_dtype": getattr(torch, spec.scale_dtype), **kwargs},
         )
         if spec.format != "int":  # the constructor describes only integers
             observer.format = format_of(spec)

@@ -65,7 +65,7 @@ class Learner(RangeModule):
         if self.decay_steps:
             # The run's length is unknown here. Large first steps suit a short one, and their decay a long one.
             move *= (1 + steps / self.decay_steps).rsqrt().clamp(min=_LEAST_DECAY)
-        scale.mul_(move[0].exp()).clamp_(min=format.scale_floor)
+        format.make_storable(scale.mul_(move[0].exp()))
         if format.mapping == "affine":
             self.exact_offset.addcmul_(move[1], self.offset_rate).clamp_(-format.highest, -format.lowest)
             offset.copy_(self.exact_offset.round())

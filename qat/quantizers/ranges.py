@@ -140,7 +140,7 @@ class RangeTable(RangeModule):
         """The same in one launch, for the observers whose rule a kernel knows."""
         observer, kernels = self.observer, fused.kernels_for(self.scale)
         is_simple = type(observer) in (MinMaxObserver, MovingAverageMinMaxObserver) and self.learner is None
-        if not (is_simple and kernels is not None and fused.supports(self.spec, False)):
+        if not (is_simple and self.format.has_plain_scales and kernels and fused.supports(self.spec, False)):
             return False
         state = observer.min_val, observer.max_val, self.known, self.nonfinite_steps
         kernels.commit(self.operands, *state, getattr(observer, "momentum", None), restart)

@@ -116,8 +116,9 @@ class QuantizerHandle:
             scale, zero_point = table.format.qparams(low, high)
         elif scale is not None and low is None and high is None:
             scale = self._read("scale", scale) / self._gain()
-            if (scale <= 0).any():
+            if not table.format.is_usable(scale).all():
                 raise QatError(f"{self.name}: a scale must be positive.")
+            scale = scale if table.format.has_plain_scales else table.format.storable(scale)
             zero_point = self._read_zero_point(zero_point)
             low, high = table.format.limits(scale, -zero_point)
         else:
