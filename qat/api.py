@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from qat.checkpoint import peft_models
 from qat.checkpoint.position import position_of
 from qat.config import get_config
 from qat.errors import QatError
@@ -47,6 +48,7 @@ def prepare(
         position.total_steps, position.steps_per_epoch = int(total_steps or 0), int(steps_per_epoch or 0)
         if root not in under_trainer:
             PlainLoop(simulation).begin()
+    peft_models.follow(model)
     return model
 
 
@@ -58,6 +60,7 @@ def calibrate(model: Model, batches: Iterable[Any], *, forward: Callable[[Any], 
         forward: Called with each batch in place of the model, for loaders that yield labels too.
     """
     root = unwrapped(model)
+    peft_models.follow(model)
     runs, simulation = runs_on(root, batches, forward, "qat.calibrate"), simulation_of(root)
     if simulation is not None and position_of(simulation).is_stored:
         PlainLoop.of(simulation).calibrate_on(runs)

@@ -3,7 +3,7 @@ source: ??? # a text file, a table (CSV, TSV, JSON, Parquet), or a name that `da
 val: null # a file; null takes the source's own split, or else holds text out
 test: null
 subset: null # the data set's configuration
-column: text
+column: text # rows without it may hold conversations, under `messages`
 tokenizer: ${model.name}
 sequence_length: 256
 batch_size: 8

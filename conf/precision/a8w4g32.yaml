@@ -2,11 +2,14 @@
 name: a8w4g32
 base: w4g32
 preset:
+  weight:
+    mapping: symmetric # integer kernels take no negative scale
   rules:
     - op: linear
       input_activation:
         bits: 8
         mapping: symmetric
         granularity: token
-    - match: ["*lm_head", "*.experts"]
+    - match: ["*lm_head", "*.dt_proj", "*.experts"]
+      op: linear
       skip: true

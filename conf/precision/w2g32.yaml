@@ -4,6 +4,7 @@ base: w4g32
 preset:
   weight:
     bits: 2
+    mapping: symmetric
     zero_point_shift: 0.5 # the levels are -1.5, -0.5, 0.5 and 1.5 steps
   schedule:
     compensate: null

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from qat.checkpoint import state
+from qat.checkpoint import pretrained, state
 from qat.errors import QatError
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -54,11 +54,10 @@ def _read_path(path: Path, lazy: bool) -> Any:
         raise QatError(f"The checkpoint {path} does not exist.")
     try:
         if path.is_dir():
-            from qat.checkpoint import sharded
-
-            if not (path / sharded.INDEX).exists():
-                raise QatError(f"{path} is a folder, but no sharded checkpoint. Name a file in it.")
-            return sharded.read(path, state.is_ours) if lazy else sharded.read(path)
+            return _read_folder(path, lazy)
+        if path.name.endswith(".index.json"):
+            shards = (read(shard, lazy=lazy)["state_dict"] for shard in pretrained.shards_of(path))
+            return {key: tensor for shard in shards for key, tensor in shard.items()}
         with path.open("rb") as file:
             head = file.read(32)
         if head[8:9] == b"{":  # safetensors: the length of a JSON header, then the header
@@ -80,6 +79,24 @@ def _read_path(path: Path, lazy: bool) -> Any:
             f"{path} is truncated or damaged, or is no checkpoint ({reason or type(error).__name__}). "
             "Use an earlier checkpoint, or copy this one again."
         ) from error
+
+
+def _read_folder(folder: Path, lazy: bool) -> Any:
+    from qat.checkpoint import sharded
+
+    if (folder / sharded.INDEX).exists():
+        return sharded.read(folder, state.is_ours) if lazy else sharded.read(folder)
+    if (weights := pretrained.weights_in(folder)) is None:
+        runs = sorted(folder.glob("checkpoint-*"), key=lambda run: (len(run.name), run.name))
+        advice = f"Name one of its checkpoints, such as {runs[-1]}." if runs else "Name a file in it."
+        raise QatError(
+            f"{folder} is a folder, but no sharded checkpoint, and save_pretrained did not write it. {advice}"
+        )
+    stored = read(weights, lazy=lazy)["state_dict"]
+    if not (folder / pretrained.QUANTIZERS).exists():
+        return stored
+    own = {key: value for key, value in stored.items() if not state.is_ours(key)}
+    return {**own, **read(folder / pretrained.QUANTIZERS)["state_dict"]}
 
 
 def _read_torch_file(path: Path, lazy: bool) -> Any:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
 
-from qat.checkpoint import state
+from qat.checkpoint import peft_models, pretrained, state
 from qat.checkpoint.files import Source, read
-from qat.checkpoint.models import float_part, load_whole, plan_prefixes, renamed
+from qat.checkpoint.models import describe_mismatch, float_part, keep_old_adapters, load_whole, plan_prefixes, renamed
 from qat.config import QuantConfig
 from qat.errors import QatError
 from qat.simulation.core import unwrapped
@@ -24,17 +25,27 @@ def load(model: Model, source: Source, *, quantized: bool = True, strict: bool =
     If anything is wrong with the checkpoint, the model stays as it was. A float checkpoint gives a float model.
 
     Args:
-        source: A Lightning checkpoint or a `state_dict`: in memory, or as a torch file, a safetensors file or the
-            folder of a sharded checkpoint.
+        source: A Lightning checkpoint or a `state_dict`: in memory, or as a torch file, a safetensors file or a
+            folder: that of a sharded checkpoint, of `save_pretrained`, or of a checkpoint of transformers' Trainer.
+            PEFT's adapters go into the model's own, or else are merged into its weights.
         quantized: False takes only the float weights, as when starting again at another precision.
         strict: Whether the names of the weights must all match, as in `load_state_dict`.
     """
     if not isinstance(model, nn.Module):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise QatError(f"qat.load takes a model first, not {given}: qat.load(MyModel(...), path).")
-    root = unwrapped(model)
-    stored = renamed(read(source)["state_dict"], root)
-    load_whole(root, stored if quantized else float_part(stored), partial(root.load_state_dict, strict=strict))
+    stored = read(source)["state_dict"]
+    stored = stored if quantized else float_part(stored)
+    keep_old_adapters(model, stored)
+    root, path = unwrapped(model), None if isinstance(source, Mapping) else Path(source).expanduser()
+    if path is not None and (path / pretrained.ADAPTER).is_file():
+        peft_models.load(model, path, stored)
+        return model
+    stored = pretrained.with_tied(renamed(stored, root), root)
+    if path is not None and describe_mismatch(root, stored) and (weights := pretrained.converted(root, path)):
+        stored = {**weights, **{key: value for key, value in stored.items() if state.is_ours(key)}}
+    load_whole(root, stored, partial(root.load_state_dict, strict=strict))
+    peft_models.follow(model)
     return model
 
 

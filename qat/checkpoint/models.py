@@ -11,11 +11,14 @@ from torch import Tensor, nn
 
 from qat.checkpoint import state
 from qat.errors import QatError
+from qat.intercept import adapters
 from qat.intercept.scopes import module_path
 from qat.simulation.attachment import detach
 from qat.simulation.core import Simulation, simulation_of, unwrapped
 
 StateDict = Mapping[str, Any]
+
+_IN_PEFT = "base_model.model."
 
 
 def plan_prefixes(stored: StateDict) -> list[str]:
@@ -31,10 +34,12 @@ def float_part(stored: StateDict) -> StateDict:
 
 
 def renamed(stored: StateDict, model: nn.Module) -> StateDict:
-    """Under the model's names, where the checkpoint's differ by the wrappers of DDP or `torch.compile`."""
+    """Under the model's names, where the checkpoint's differ by the wrappers of DDP, `torch.compile` or PEFT."""
     own = {module_path(key): key for key in model.state_dict()}
     wrapped = all(module_path(key).startswith("module.") for key in stored) and not hasattr(model, "module")
     paths = {key: module_path(key).removeprefix("module." if wrapped else "") for key in stored}
+    if not any(name.startswith(_IN_PEFT) for name in own) and any(path.startswith(_IN_PEFT) for path in paths.values()):
+        paths = {key: path.removeprefix(_IN_PEFT) for key, path in paths.items()}
     names = {key: own.get(path, path) for key, path in paths.items()}
     if all(key == name for key, name in names.items()):
         return stored
@@ -64,11 +69,19 @@ def describe_mismatch(model: nn.Module, stored: StateDict) -> str:
     return "; ".join(group[0] + (f" (and {len(group) - 1} more)" if group[1:] else "") for group in groups if group)
 
 
+def keep_old_adapters(model: nn.Module, stored: StateDict) -> None:
+    """A plan of format 1 knows PEFT's modules one by one, under their own names."""
+    has_peft = any(adapters.is_adapter(module) for module in model.modules())
+    if has_peft and any(not state.is_numbered(stored, prefix) for prefix in plan_prefixes(stored)):
+        adapters.keep_apart(model)
+
+
 def build_simulations(model: nn.Module, stored: StateDict) -> list[Simulation]:
     """Built and checked, but not attached."""
     prefixes = plan_prefixes(stored)
     if not prefixes and any(map(state.is_ours, stored)):
         raise QatError(f"The checkpoint has ranges but no plan: its key {state.PLAN_KEY} has been dropped.")
+    keep_old_adapters(model, stored)
     modules = {module_path(name): unwrapped(module) for name, module in model.named_modules()}
     simulations = []
     for prefix in prefixes:

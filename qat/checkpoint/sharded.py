@@ -79,7 +79,7 @@ def read(folder: Path, wanted: Callable[[str], bool] = lambda key: True) -> dict
             place = place.setdefault(parent, {})
         place[leaf] = value
     if "state_dict" not in nested:
-        return {"state_dict": nested}
+        return nested if isinstance(nested.get("model"), dict) else {"state_dict": nested}
 
     rest = folder / "meta.pt"  # Lightning's counters and callbacks
     checkpoint = torch.load(rest, map_location="cpu", weights_only=True) if rest.exists() else {}

@@ -10,12 +10,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from qat import torch_private
+from qat.checkpoint import pieces
 from qat.checkpoint.position import position_of
 from qat.config import QuantConfig
 from qat.errors import QatError
@@ -33,6 +34,9 @@ _TENSORS = PREFIX + "state."
 _POSITION = PREFIX + "position"
 _SWITCHES = ("enabled", "frozen")
 _NAME_SETS = ("frozen_names", "disabled_names")
+
+# Models whose trainer writes the quantizers to a file of their own, and needs a `state_dict` without them.
+saved_apart: WeakSet[nn.Module] = WeakSet()
 
 # Encoding walks the whole plan, and some callbacks ask for a state_dict in every step.
 _encoded: WeakKeyDictionary[Simulation, tuple[QuantConfig, Plan, dict[str, list[str]], bytes]] = WeakKeyDictionary()
@@ -90,6 +94,11 @@ def stored_config(state: Mapping[str, Tensor], prefix: str = "") -> QuantConfig:
     return QuantConfig.from_dict(_document(state[prefix + PLAN_KEY]).get("config", {}))
 
 
+def is_numbered(state: Mapping[str, Tensor], prefix: str = "") -> bool:
+    """False for a plan that was made in format 1, whichever format holds it now."""
+    return _document(state[prefix + PLAN_KEY]).get("calls") is not None
+
+
 @cache
 def _reader(kind: Any) -> Callable[[Any], Any]:
     from pydantic import TypeAdapter
@@ -118,10 +127,19 @@ def entries(simulation: Simulation, prefix: str = "") -> dict[str, Tensor]:
 
 
 def _save(simulation: Simulation, module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    state.update(entries(simulation, prefix))
+    if simulation.model not in saved_apart:
+        state.update(entries(simulation, prefix))
 
 
 def _load(simulation: Simulation, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    own = {key: state.pop(key) for key in list(state) if key.startswith(prefix + PREFIX)}
+    if own and pieces.is_piece(simulation.model, state, prefix):
+        pieces.gather(simulation.model, own, partial(_take, simulation, prefix))
+    else:
+        _take(simulation, prefix, own)
+
+
+def _take(simulation: Simulation, prefix: str, state: dict[str, Tensor]) -> bool:
     if prefix + PLAN_KEY in state:
         stored = build(simulation.model, state, prefix)
         if (stored.plan, stored.config) != (simulation.plan, simulation.config):
@@ -131,8 +149,7 @@ def _load(simulation: Simulation, state: dict[str, Tensor], prefix: str, *_: Any
         vars(simulation).update({key: getattr(stored, key) for key in _NAME_SETS})
         _load_tensors(simulation, state, prefix)
         position_of(simulation).apply(simulation)
-    for key in [key for key in state if key.startswith(prefix + PREFIX)]:
-        del state[key]
+    return prefix + PLAN_KEY in state
 
 
 def _loaded(simulation: Simulation, *_: Any) -> None:

@@ -12,6 +12,7 @@ ABSORBS_MASK = frozenset({"softmax", "sigmoid", "tanh", "exp", "relu", "max_pool
 
 BUILT_IN = frozenset(
     {"conv", "conv_transpose", "linear", "embedding", "rnn", "matmul", "attention", "multi_head_attention"}
+    | {"experts", "router"}  # of a mixture
     | {
         "pow",
         "cat",

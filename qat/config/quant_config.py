@@ -22,6 +22,7 @@ _OPTIONS = ("name", "enabled", "mode", "attention", "placement", "strict", "incl
 KEYS = (*_OPTIONS, *PART_KEYS, "rules", "schedule", "methods", "target")
 _SYSTEMATIC_NAME = re.compile(r"(a\d+)?(w\d+)?(g\d+)?")
 _FLOAT = OpSpecs(None, None, None, "float")
+_FORMER = ("*lm_head", "*.experts")  # what the presets for language models skipped in format 1
 
 
 class Settings(NamedTuple):
@@ -106,6 +107,11 @@ class QuantConfig:
             if own and old and (own.observer, old.observer) == ("histogram_average", "moving_average"):
                 changes[part] = replace(own, observer=old.observer)
                 changes["methods"] = replace(self.methods, correct_bias=stored.methods.correct_bias)
+        if _systematic_name(self) == _systematic_name(stored) and any(rule.match == _FORMER for rule in stored.rules):
+            asked = (rule for rule in self.rules if not rule.optional)
+            changes["rules"] = (*(rule for rule in stored.rules if rule.optional), *asked)
+            if self.weight and stored.weight and self.weight.mapping == "symmetric_signed":
+                changes["weight"] = replace(self.weight, mapping=stored.weight.mapping)
         if self.target != stored.target == self.target.as_in_format_1():
             changes.update(target=stored.target, placement=stored.placement)
             if self.weight and stored.weight and self.weight.mapping == self.target.weight_mapping:
@@ -183,13 +189,16 @@ def build(stack: Sequence[Settings], target: Target) -> QuantConfig:
     draft = Draft(replace(_FLOAT, bias="int32"))
     fields: dict[str, Any] = {"rules": (), "schedule": Schedule(), "methods": Methods()}
     undecided: dict[str, bool] = {}  # for each part that is named: whether nothing gave it a grid or null
-    for settings, explicit in stack:
+    presets = [layer for layer in stack if layer.given and not layer.explicit]
+    for layer in stack:
+        settings, explicit = layer
         rule = read_parts(settings, "")
         draft.apply(rule, explicit=explicit)
         for part, changes in rule.parts:
             undecided[part] = undecided.get(part, True) and changes is not None and part not in draft.quantized
         # A preset is written for many models, so its rules need not apply to each.
         rules = read_rules(settings.get("rules"), "rules")
+        rules += target.preset_rules if presets and layer is presets[-1] else ()
         fields["rules"] += rules if explicit else tuple(replace(each, optional=True) for each in rules)
         for name in ("schedule", "methods"):
             fields[name] = values.updated(fields[name], settings.get(name), name)

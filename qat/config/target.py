@@ -10,7 +10,7 @@ from typing import Any, Literal
 from qat.config import specs, values
 from qat.config.files import plain
 from qat.config.rules import Draft, Rule, read_kinds, read_rules
-from qat.config.schema import Attention, Bias, Granularity, Mapping, Spec
+from qat.config.schema import Attention, Bias, Granularity, Mapping, ScaleDtype, Spec
 from qat.errors import ConfigError
 
 PRECISION_NAME = re.compile(r"a(\d{1,3})w(\d{1,3})")
@@ -27,6 +27,8 @@ class SupportedGrid:
     scale_floor: float = 0.0
     dynamic: bool = False
     zero_point_shift: bool = False
+    group_sizes: tuple[int, ...] = ()  # empty takes any
+    scale_dtype: ScaleDtype | None = None  # None takes any
 
     def __post_init__(self) -> None:
         if self.qmin >= self.qmax:
@@ -64,6 +66,10 @@ class Target:
     float_results_dynamic: bool = False  # to do so, they find a range for each token of their input
     weight_mapping: Mapping | None = None  # replaces a preset's, where integer kernels read the weights
     weight_limit: int | None = None  # the largest code that its kernels can multiply by an 8-bit activation
+    weights_only: bool = False  # its files hold no grid for an activation
+    preset_rules: tuple[Rule, ...] = ()  # applied after a preset's rules, and before the user's
+    joined: tuple[tuple[str, ...], ...] = ()  # names of sibling layers that it runs as one, and so on one spec
+    packs_tied: bool = True  # its loader takes one packed weight for both an embedding and a head
 
     def __post_init__(self) -> None:
         if self.weight_limit is not None and not 1 <= self.weight_limit <= 127:
@@ -76,6 +82,7 @@ class Target:
         """Without the keys and the grids that targets have gained since."""
         later: tuple[str, ...] = ("kernels", "float_results", "float_results_dynamic", "weight_mapping", "weight_limit")
         later += ("runtime", "residual_bits", "unsupported")
+        later += ("weights_only", "preset_rules", "joined", "packs_tied")
         grids = {
             part: tuple(grid for grid in getattr(self, part) if grid.granularities not in (("token",), ("group",)))
             for part in ("activation", "weight")
@@ -90,8 +97,10 @@ class Target:
             key = f"target.{name}"
             if name in ("ops", "share", "kernels", "float_results", "unsupported"):
                 fields[name] = read_kinds(value, key)
+            elif name in ("rules", "preset_rules"):
+                fields[name] = read_rules(value, key)
             else:
-                reader = {"precisions": _read_precisions, "fuse": _read_fusions, "rules": read_rules}.get(name)
+                reader = {"precisions": _read_precisions, "fuse": _read_fusions}.get(name)
                 fields[name] = reader(value, key) if reader else values.convert(value, kinds[name], key)
         return cls(**fields)
 
@@ -99,7 +108,8 @@ class Target:
         fuse: dict[str, list[str]] = {}
         for producer, activation in self.fuse:
             fuse.setdefault(producer, []).append(activation)
-        return plain({**asdict(self), "fuse": fuse, "rules": [rule.to_dict() for rule in self.rules]}, "The target")
+        rules = {name: [rule.to_dict() for rule in getattr(self, name)] for name in ("rules", "preset_rules")}
+        return plain({**asdict(self), "fuse": fuse, **rules}, "The target")
 
     def quantizes(self, op_kind: str) -> bool:
         """Whether an op of this kind gets quantizers when it is not fused into another."""
@@ -125,6 +135,8 @@ class Target:
     def fit(self, draft: Draft, prefix: str = "") -> list[str]:
         """Adapt the draft and return what changed. An explicit setting that would have to change is refused."""
         bits = {part: draft.specs[part].bits for part in draft.quantized}
+        if self.weights_only and not bits.keys().isdisjoint(specs.ACTIVATIONS):
+            raise self.refusal(f"quantized activations{prefix and f' ({prefix})'}", ["weights alone, as in w4g32"])
         if self.precisions and "weight" in bits:
             for name in {f"a{bits[part]}w{bits['weight']}" for part in specs.ACTIVATIONS if part in bits}:
                 if name not in self.precisions:
@@ -168,6 +180,10 @@ class Target:
         for name in ("dynamic", "zero_point_shift"):
             if getattr(spec, name) and not getattr(grid, name):
                 raise self.refusal(f"{key}.{name}={getattr(spec, name)}", [getattr(Spec(), name)])
+        if spec.group_size and grid.group_sizes and spec.group_size not in grid.group_sizes:
+            raise self.refusal(f"{key}.group_size={spec.group_size}", grid.group_sizes)
+        if spec.mapping == "symmetric_signed" and spec.mapping not in grid.mappings and "mapping" not in explicit:
+            spec = replace(spec, mapping="symmetric")
         if spec.zero_point and "affine" not in grid.mappings:
             raise self.refusal(f"{key}.zero_point={spec.zero_point}", [0])
         fitted = replace(
@@ -176,6 +192,7 @@ class Target:
             qmax=grid.qmax,
             mapping=spec.mapping if spec.mapping in grid.mappings else grid.mappings[0],
             scale_floor=max(spec.scale_floor, grid.scale_floor),
+            scale_dtype=grid.scale_dtype or spec.scale_dtype,
         )
         limits = [f"[{each.qmin}, {each.qmax}]" for each in usable]
         floor = [f"{grid.scale_floor} or more"]

@@ -34,6 +34,7 @@ FORMATS = (
     Entry("pte", ".pte", "qat.export.executorch.pte:Pte", "executorch", ("executorch",)),
     Entry("encodings", ".encodings", "qat.export.onnx.encodings:Encodings", *_ONNX),
     Entry("compressed-tensors", None, "qat.export.weights.compressed_tensors:CompressedTensors", *_LLM),
+    Entry("gguf", ".gguf", "qat.export.weights.gguf:Gguf", "llm", ("transformers", "gguf")),
 )
 
 

@@ -40,6 +40,12 @@ def experts(slot: int, operands: list[Tensor], args: Sequence[Any], kwargs: dict
     return Layout(shape, shape, (0, 2), 1) if len(shape) == 3 else _layout(operands[slot], -1, -2)
 
 
+def stacked_rows(slot: int, operands: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Layout:
+    """A stack of the weights of linear layers."""
+    shape = tuple(operands[slot].shape)
+    return Layout(shape, shape, (0, 1), 2)
+
+
 def einsum(slot: int, operands: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Layout:
     shape = tuple(operands[slot].shape)
     inputs, arrow, output = args[0].replace(" ", "").partition("->")

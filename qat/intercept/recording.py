@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from qat import torch_private
-from qat.intercept import attention, expressions, ops
+from qat.intercept import attention, experts, expressions, ops
 from qat.intercept.callers import Origin
 from qat.intercept.dataflow import BUFFER, CONSTANT, INPUT, MASK, MAX_OCCURRENCES, PARAMETER, Node, Operand, Statistics
 from qat.intercept.matching import AmbiguousLine, line_of
@@ -89,6 +89,7 @@ class Recorder:
         parameters = () if in_eval else model.named_parameters()
         self._unwritten = {PARAMETER + module_path(name): p for name, p in parameters if type(p) is nn.Parameter}
         self._written: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.routers = experts.routers(model) if numbered else set()
         self._name_state()
 
     def record(self, run: Callable[[], Any]) -> list[Node]:
@@ -332,7 +333,7 @@ class _Recording(Call):
             op.kind,
             expression,
             min(self.count((scope.path, op.kind, expression)), MAX_OCCURRENCES - 1),
-            _exact_kind(op, args, kwargs),
+            "router" if op.kind == "linear" and scope.module in recorder.routers else _exact_kind(op, args, kwargs),
             described,
             function=line.function,
             outline=line.outline,

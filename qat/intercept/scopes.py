@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from qat import torch_private
 from qat.errors import QatError
-from qat.intercept import compiling, expressions, ops, sharing
+from qat.intercept import adapters, compiling, expressions, ops, sharing
 from qat.intercept.callers import Callers
 from qat.intercept.frozen_norms import FrozenNorm
 from qat.intercept.matching import AmbiguousLine
@@ -223,9 +223,12 @@ def module_path(name: str) -> str:
 
 
 def named_scopes(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    places: dict[nn.Module, str] = {}  # a layer inside PEFT's has the name that it will have once merged
     for name, module in model.named_modules():
-        if not any(child in torch_private.WRAPPED_ATTRIBUTES for child, _ in module.named_children()):
-            yield module_path(name), module
+        if (layer := adapters.computing(module)) is not module:
+            places[layer] = name
+        elif not any(child in torch_private.WRAPPED_ATTRIBUTES for child, _ in module.named_children()):
+            yield module_path(places.get(module, name)), module
 
 
 def scope_of(module: nn.Module) -> Scope | None:

@@ -13,6 +13,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qat import torch_private
@@ -21,8 +22,12 @@ from qat.errors import QatError, QatWarning
 from qat.intercept.ops import Args, Kwargs
 from qat.intercept.recording import tensors_in
 from qat.intercept.scopes import Call, Scope, module_path, scope_of
+from qat.simulation import rerouting
 from qat.simulation.core import Method, Simulation
+from qat.simulation.head import BackboneCall, Head
 from qat.simulation.injection import executing
+
+_TOKENS = 256  # whose logits are held at once
 
 
 class _Forward(nn.Module):
@@ -112,6 +117,11 @@ def _distill(
     method: Distillation, simulation: Simulation, module: nn.Module, args: Args, kwargs: Kwargs, result: Any
 ) -> None:
     scope = scope_of(module)
+    for head in rerouting.heads(simulation):
+        if head.is_open and module is head.backbone:
+            return _distill_hidden(method, head, BackboneCall(tuple(args), kwargs, result))
+        if head.last_call is not None and module is head.network and not head.has_run:
+            return _distill_hidden(method, head, head.last_call)
     answers = None if scope is None else method.teach(simulation, scope, args, kwargs)
     if scope is None or answers is None:
         return
@@ -124,7 +134,38 @@ def _distill(
     for output, answer in pairs:
         if output.grad_fn is not None:
             # A hook, not a wrapper: a model may already have computed its loss from this very tensor.
-            output.register_hook(partial(_blend, _gradient(output, answer, switches), switches.distill))
+            _hook(output, partial(_blend, _gradient(output, answer, switches), switches.distill))
+
+
+def _hook(output: Tensor, change: Callable[[Tensor | None], Tensor | None]) -> None:
+    """Accelerate returns float32 copies of the tensors from which a model has computed its loss."""
+    assert output.grad_fn is not None
+    source, place = output.grad_fn.next_functions[0] if output.grad_fn.name() == "ToCopyBackward0" else (None, 0)
+    if source is None:
+        output.register_hook(change)
+    else:
+        source.register_prehook(lambda grads: (*grads[:place], change(grads[place]), *grads[place + 1 :]))
+
+
+@torch.no_grad()
+def _distill_hidden(method: Distillation, head: Head, call: BackboneCall) -> None:
+    """A loss that holds no logits is still distilled over the vocabulary: a few tokens at a time, through the head."""
+    simulation, hidden = head.simulation, call.result[0]
+    backbone, layer = scope_of(head.backbone), scope_of(head.layer)
+    answers = None if backbone is None else method.teach(simulation, backbone, call.args, call.kwargs)
+    if not answers or layer is None or hidden.grad_fn is None:
+        return
+    weight, switches = head.weight().float(), simulation.config.methods
+    cap = getattr(head.network.config.get_text_config(), "final_logit_softcapping", None)
+    parts = []
+    for own, theirs in zip(*(x.flatten(0, -2).split(_TOKENS) for x in (hidden, answers[0])), strict=True):
+        student = F.linear(own.float(), weight, None if head.layer.bias is None else head.layer.bias.float())
+        teacher = (method.teach(simulation, layer, (theirs,), {}) or [student])[0]
+        if cap:
+            student, teacher = (torch.tanh(logits / cap) * cap for logits in (student, teacher))
+        slope = 1 - (student / cap).square() if cap else 1
+        parts.append((_gradient(student, teacher, switches) * slope) @ weight)
+    hidden.register_hook(partial(_blend, torch.cat(parts).float().view(hidden.shape), switches.distill))
 
 
 def _gradient(student: Tensor, teacher: Tensor, switches: Methods) -> Tensor:
@@ -140,6 +181,8 @@ def _gradient(student: Tensor, teacher: Tensor, switches: Methods) -> Tensor:
 def _blend(extra: Tensor, weight: float, gradient: Tensor | None) -> Tensor | None:
     if gradient is None:
         return None
+    if gradient.ndim == 3:  # a token that the user's loss leaves out, as it does padding and prompts, stays out
+        extra = extra * gradient.ne(0).any(-1, keepdim=True)
     size = torch.linalg.vector_norm(gradient.detach().float()) / torch.linalg.vector_norm(extra).clamp(min=1e-20)
     # The sum keeps about the size of the user's gradient, so that their learning rate still suits it.
     return ((gradient + extra * (weight * size)) / (1 + weight**2) ** 0.5).to(gradient.dtype)

@@ -25,6 +25,7 @@ from qat.errors import ConfigError, QatError
 from qat.intercept.dataflow import reachable
 from qat.methods.probing import outputs_of, relative_error
 from qat.methods.selection import chosen_methods
+from qat.planning import joined
 from qat.quantizers import distributed
 from qat.quantizers.weights import WeightQuantizer
 from qat.simulation import injection
@@ -40,7 +41,7 @@ _SEARCH_BATCHES = 4  # of calibration's; each runs once for every layer and widt
 
 @dataclass(frozen=True)
 class BitWidths:
-    """The result of `search_bits`. Layers are named by their module; those with tied weights count as one."""
+    """The result of `search_bits`. Layers are named by their module; those that are tied or joined count as one."""
 
     config: QuantConfig
     bits: dict[str, int]
@@ -130,7 +131,8 @@ def with_widths_of(config: QuantConfig, found: QuantConfig) -> QuantConfig:
     """`config` with its budget spent as in `found`, if that is what `spend_budget` made of such a config."""
     if config.methods.average_bits is None or found.name != _spent_name(config):
         return config
-    rules = (*config.rules, *filter(_sets_width, found.rules[len(config.rules) :]))
+    own = sum(not rule.optional for rule in config.rules)  # a preset's may have changed since
+    rules = (*config.rules, *filter(_sets_width, [rule for rule in found.rules if not rule.optional][own:]))
     return replace(config, name=found.name, rules=rules, methods=replace(config.methods, average_bits=None))
 
 
@@ -181,10 +183,15 @@ def _layers(simulation: Simulation) -> dict[str, _RuleScope]:
     if not ops:
         raise ConfigError("The config quantizes no weight, so there are no widths to choose.")
 
+    siblings = {path: group for group in joined.groups(ops, simulation.config.target) for path in group}
+
+    def bound(path: str) -> Iterable[str]:
+        return chain(siblings.get(path, ()), *(paths[w.weight_plan.tensor or w.name] for w in weights[path]))
+
     layers: dict[str, _RuleScope] = {}
     for path in ops:
         if not any(path in layer.ops for layer in layers.values()):
-            tied = reachable([path], lambda p: chain(*(paths[w.weight_plan.tensor or w.name] for w in weights[p])))
+            tied = reachable([path], bound)
             members = [other for other in ops if other in tied]
             owned = dict.fromkeys(chain(*(weights[member] for member in members)))
             layers[path] = _RuleScope({member: ops[member] for member in members}, list(owned))

@@ -11,6 +11,7 @@ from qat.config import OpSpecs, QuantConfig, Spec, op_kinds
 from qat.config.rules import Rule
 from qat.errors import ConfigError
 from qat.intercept.dataflow import PARAMETER, Dataflow, Layout, Node, Operand, reachable, split_number
+from qat.planning import joined
 from qat.planning.analysis import MASK_REASON, Analysis
 from qat.planning.placement import NO_KERNEL, Placed, Placement
 from qat.planning.plan import Plan, QuantizerPlan, SitePlan, WeightPlan
@@ -21,13 +22,17 @@ SKIPPED = "skipped by the config"
 UNQUANTIZED = "the config or its target gives this op no quantizer"
 NOT_IN_TABLE = "not in the op table: add it with qat.register_op, or skip its module with a rule"
 OUTSIDE = "runs outside every module's forward: move it into one"
+NO_GROUPS = "a depthwise filter reads one channel, which makes no group: weight.indivisible=channel quantizes it"
 NEVER_RAN = "no recorded op reads it in eval mode"
 
 
 def make_plan(flow: Dataflow, config: QuantConfig, parameters: Iterable[str] = ()) -> Plan:
     is_named = any(rule.tensor for rule in config.rules)
     selected = select(_Planner(flow, config, {}).plan(()), config.rules) if is_named else {}
-    return _Planner(flow, config, selected).plan(parameters)
+    plan = _Planner(flow, config, selected).plan(parameters)
+    if problem := joined.problem(flow, plan, config.target):
+        raise ConfigError(f"{problem} Give them the same rule.")
+    return plan
 
 
 def unmatched_tensors(flow: Dataflow, config: QuantConfig) -> list[str]:
@@ -37,6 +42,10 @@ def unmatched_tensors(flow: Dataflow, config: QuantConfig) -> list[str]:
 
 def is_skipped(specs: OpSpecs) -> bool:
     return specs.input_activation is None and specs.output_activation is None and specs.weight is None
+
+
+def needs_groups(weight: Spec | None) -> bool:
+    return weight is not None and (weight.group_size or 1) > 1 and weight.indivisible == "error"
 
 
 def _same_grid(a: Spec, b: Spec) -> bool:
@@ -208,6 +217,10 @@ class _Planner:
             return reason, True
         if is_skipped(self._specs(key)):
             return SKIPPED if is_skipped(self.resolve(node.path, "linear")) else UNQUANTIZED, True
+        if not (self._specs(key).input_activation or self._specs(key).output_activation) and self._reads_skipped(node):
+            return SKIPPED, True
+        if node.depthwise and needs_groups(self._specs(key).weight):
+            return NO_GROUPS, True
         if node.outside:
             return OUTSIDE, False
         if not node.known:
@@ -216,6 +229,12 @@ class _Planner:
             # A config that quantizes only around layers leaves the ops between them in float on purpose.
             return (NOT_IN_TABLE, False) if self._specs(key).output_activation else (UNQUANTIZED, True)
         return (node.unsupported, False) if node.unsupported else None
+
+    def _reads_skipped(self, node: Node) -> bool:
+        """Whether a module multiplies by the weight of a skipped layer inside it, without calling that layer."""
+        owners = [(node.operands[slot].tensor or "").rpartition(".")[0] for slot in self.analysis.weights(node)]
+        inner = [owner for owner in owners if node.path and owner.startswith(f"{node.path}.")]
+        return bool(inner) and inner == owners and all(is_skipped(self.resolve(path, "linear")) for path in inner)
 
     def _is_own_parameter(self, operand: Operand) -> bool:
         return self.analysis.is_parameter(operand) and not self.analysis.is_activation(operand)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from qat import torch_private
 from qat.errors import QatError
+from qat.intercept.adapters import merged_path
 from qat.intercept.dataflow import Statistics
 from qat.planning.plan import QuantizerPlan
 from qat.quantizers.ranges import Parameters, Quantizer, RangeTable
@@ -24,6 +25,7 @@ class TensorRef:
 
     def __init__(self, modules: dict[str, nn.Module], name: str) -> None:
         path, _, self.attribute = name.rpartition(".")
+        path = path if path in modules else merged_path(path)
         if path not in modules or not hasattr(modules[path], self.attribute):
             raise QatError(f"The plan names {name!r}, which this model lacks. It was made for another model.")
         self.module = modules[path]

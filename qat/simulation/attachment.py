@@ -13,6 +13,7 @@ from qat import torch_private
 from qat.intercept import callers, frozen_norms, scopes
 from qat.intercept.dataflow import Dataflow
 from qat.observers.base import RangeModule
+from qat.simulation import rerouting
 from qat.simulation.core import Simulation
 from qat.simulation.evaluation import Evaluation
 from qat.simulation.executor import Training
@@ -28,6 +29,7 @@ def attach(simulation: Simulation) -> None:
     stand_in(simulation, frozen_norms.recorded(simulation.flow))
     tell_callers_apart(simulation, simulation.flow)
     simulation.model.__dict__["_qat"] = simulation
+    rerouting.attach(simulation)
     # The ranges go wherever a quantized op last went, so that moving the network inside a task moves them too.
     paths = {simulation.flow.nodes[site.node].path for site in simulation.plan.sites if site.float_reason is None}
     for path, module in scopes.named_scopes(simulation.model):
@@ -36,6 +38,7 @@ def attach(simulation: Simulation) -> None:
 
 
 def detach(simulation: Simulation) -> None:
+    rerouting.detach(simulation)
     scopes.detach(simulation.model)
     for module in simulation.model.modules():
         torch_private.follow_moves(module, None)

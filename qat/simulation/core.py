@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat import torch_private
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
 from qat.fake_quantize import FakeQuantize
-from qat.intercept import scopes
+from qat.intercept import scopes, wrappers
 from qat.intercept.dataflow import Dataflow
 from qat.intercept.ops import Args, Kwargs
 from qat.observers.base import RangeModule
@@ -190,14 +189,9 @@ def _eval_only(flow: Dataflow, plan: Plan) -> frozenset[str]:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The module inside torch.compile's and DistributedDataParallel's wrappers."""
-    while True:
-        children = dict(model.named_children())
-        inner = next((children[name] for name in torch_private.WRAPPED_ATTRIBUTES if name in children), None)
-        inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else inner
-        if inner is None:
-            return model
-        model = inner
+    """The module inside the wrappers of torch.compile, DistributedDataParallel, Fabric and PEFT."""
+    *_, innermost = wrappers.peeled(model)
+    return innermost
 
 
 def simulation_of(model: nn.Module) -> Simulation | None:

@@ -17,6 +17,7 @@ from qat.intercept.matching import Matcher
 from qat.intercept.recording import is_mask
 from qat.intercept.scopes import Scope
 from qat.planning.plan import Plan, SitePlan
+from qat.planning.planner import needs_groups
 from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import BiasQuantizer, TensorRef, WeightQuantizer
 from qat.torch_private import is_stateless_leaf, view_base
@@ -27,6 +28,7 @@ UNPLANNED = "first ran after the plan was made: call qat.calibrate with data tha
 
 # Results of unplanned ops on parameters and buffers alone.
 _constants = WeakTensorKeyDictionary()
+_accepted = WeakTensorKeyDictionary()
 
 
 class Site:
@@ -190,6 +192,10 @@ class SiteTable:
         for site in self.left_unquantized(path, counts, any_round=True):
             self._list_as_float((site.name, site.plan.kind, ""), f"A path through {site.name}")
 
+    def accept(self, weight: Tensor) -> None:
+        """Ops outside the plan may read this weight: it is on its grid already, or meant to stay in float."""
+        _accepted[view_base(weight)] = True
+
     def ran_in_float(self, key: Key, result: Any) -> None:
         if key in self._constant_keys and isinstance(result, Tensor):
             _constants[view_base(result)] = True
@@ -201,7 +207,9 @@ class SiteTable:
             "factor" in roles and any(isinstance(view_base(x), nn.Parameter) for x in operands)
         )
         if specs.input_activation is None and specs.output_activation is None:
-            return specs.weight is None or not has_weight
+            if op.kind == "conv" and operands[1].shape[1] == 1 and needs_groups(specs.weight):
+                return True  # a depthwise filter, which the plan would leave in float too
+            return specs.weight is None or not has_weight or any(view_base(x) in _accepted for x in operands)
         if not roles.isdisjoint(("weight", "factor")):
             return False
         floats = [operand for operand in operands if operand.is_floating_point()]

@@ -42,6 +42,7 @@ class WeightWatch:
         self._settled: _Sample | None = None
         self._scales: Tensor | None = None  # as of the last look, unless a step has moved them since
         self._versions: list[int] = []
+        self._trained_on: _Sample | None = None  # by a later training pass, with no step since the first
         self._calls = 0
         self._moved = 0.0  # at the last look
         self._has_trained = self._trains_in_eval = self._has_told = False
@@ -104,6 +105,8 @@ class WeightWatch:
     def is_due(self, tables: list[RangeTable], training: bool) -> bool:
         """Whether to look at this call. Looking waits for the device, so a loop that steps never does."""
         self._calls += 1
+        if training and self._has_trained and self._calls.bit_count() == 1:
+            self._trained_on = self._sample()  # not their versions, which fused optimizers leave as they are
         self._has_trained |= training
         if training:
             return self._was_loaded or (self._calls >= _RARELY and self._calls.bit_count() == 1)
@@ -129,6 +132,8 @@ class WeightWatch:
         least = max(sum(norms) / len(norms) / 4, 1e-12)  # for a weight that starts at zero
         moved = max(float((a - b).norm()) / max(norm, least) for a, b, norm in zip(new, old, norms, strict=True))
         trains_on = (self._has_trained or self._trains_in_eval) and moved > self._moved > 0
+        if (seen := self._trained_on) is not None and seen[1:] == then[1:]:
+            trains_on |= moved > 0 and not torch.equal(seen.values.cpu().float(), then.values.cpu().float())
         self._moved = moved
         if self._has_told or not (moved > _FAR or trains_on):
             return None

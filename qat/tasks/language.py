@@ -17,7 +17,9 @@ from qat.errors import ConfigError
 from qat.tasks.lora import add_lora
 
 _WARM_UP = 0.05  # of the steps
-_NO_TARGET = -100
+NO_TARGET = -100
+
+Batch = Tensor | Mapping[str, Tensor]  # token ids, or `input_ids` with their `labels`
 
 
 def import_extra(name: str) -> ModuleType:
@@ -73,8 +75,8 @@ class CausalLM(LightningModule):
             enable = getattr(self.network, "activation_checkpointing_enable", None)
             (enable or self.network.gradient_checkpointing_enable)({"use_reentrant": False})
         self.positions = getattr(self.network.config.get_text_config(), "max_position_embeddings", None) or 0
-        self.val_perplexity = Perplexity(ignore_index=_NO_TARGET)
-        self.test_perplexity = Perplexity(ignore_index=_NO_TARGET)
+        self.val_perplexity = Perplexity(ignore_index=NO_TARGET)
+        self.test_perplexity = Perplexity(ignore_index=NO_TARGET)
 
     def forward(self, input_ids: Tensor) -> Tensor:
         if 0 < self.positions < input_ids.shape[-1]:
@@ -84,25 +86,27 @@ class CausalLM(LightningModule):
             )
         return self.network(input_ids=input_ids, use_cache=False).logits
 
-    def _predict(self, input_ids: Tensor) -> tuple[Tensor, Tensor]:
+    def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        input_ids, labels = (batch, batch) if isinstance(batch, Tensor) else (batch["input_ids"], batch["labels"])
         # Shifting the targets rather than the logits saves a copy of the step's largest tensor.
-        return self(input_ids).float(), F.pad(input_ids[:, 1:], (0, 1), value=_NO_TARGET)
+        return self(input_ids).float(), F.pad(labels[:, 1:], (0, 1), value=NO_TARGET)
 
-    def training_step(self, batch: Tensor) -> Tensor:
+    def training_step(self, batch: Batch) -> Tensor:
         logits, targets = self._predict(batch)
-        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=_NO_TARGET)
+        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=NO_TARGET)
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
-    def validation_step(self, batch: Tensor) -> None:
+    def validation_step(self, batch: Batch) -> None:
         self._evaluate(batch, "val", self.val_perplexity)
 
-    def test_step(self, batch: Tensor) -> None:
+    def test_step(self, batch: Batch) -> None:
         self._evaluate(batch, "test", self.test_perplexity)
 
-    def _evaluate(self, batch: Tensor, split: str, perplexity: Perplexity) -> None:
-        perplexity.update(*self._predict(batch))
-        self.log(f"{split}/perplexity", perplexity, prog_bar=True, batch_size=len(batch))
+    def _evaluate(self, batch: Batch, split: str, perplexity: Perplexity) -> None:
+        logits, targets = self._predict(batch)
+        perplexity.update(logits, targets)
+        self.log(f"{split}/perplexity", perplexity, prog_bar=True, batch_size=len(targets))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]

@@ -5,7 +5,7 @@ import logging
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from qat.errors import ConfigError, QatWarning
+from qat.tasks import chat
 from qat.tasks.checks import require, require_whole
-from qat.tasks.language import import_extra, pretrained_name
+from qat.tasks.language import NO_TARGET, import_extra, pretrained_name
 from qat.tasks.messages import listed
 from qat.tasks.text_files import TABLES, Row, no_column, read_pieces, read_rows
 
@@ -26,9 +27,13 @@ log = logging.getLogger(__name__)
 _ROWS_AT_ONCE = 1000
 _SPLIT_NAMES = {"train": ("train",), "val": ("validation", "valid", "val", "dev"), "test": ("test",)}
 
+Pieces = Iterator[list[int] | chat.Conversation]
+
 
 class TextData(LightningDataModule):
     """Batches of token ids, [batch_size, sequence_length]. Sequences do not overlap.
+
+    Rows that have `messages` are conversations. Each is a sequence, and a batch is its `input_ids` and their `labels`.
 
     Args:
         source: A text file, a table (CSV, TSV, JSON, Parquet), or a name or folder that `datasets` loads.
@@ -65,6 +70,7 @@ class TextData(LightningDataModule):
         self.held_out, self.max_tokens = held_out, max_tokens
         self.tokenizer = import_extra("transformers").AutoTokenizer.from_pretrained(pretrained_name(tokenizer))
         self.sequences: dict[str, Tensor] = {}
+        self._with_text = f"rows with text in {column!r}"
         self._notes: dict[str, Counter[str]] = defaultdict(Counter)  # what was read and skipped, by file
 
     def setup(self, stage: str | None = None) -> None:
@@ -102,9 +108,11 @@ class TextData(LightningDataModule):
 
     def _loader(self, split: str) -> DataLoader:
         rows: Any = self.sequences[split]
-        return DataLoader(rows, self.batch_size, shuffle=split == "train")
+        return DataLoader(
+            rows, self.batch_size, shuffle=split == "train", collate_fn=chat.collate if rows.ndim == 3 else None
+        )
 
-    def _source_splits(self) -> dict[str, Iterator[list[int]]]:
+    def _source_splits(self) -> dict[str, Pieces]:
         path = Path(self.source).expanduser()
         is_path = path.is_absolute() or self.source.startswith(".") or path.suffix.lower() in (".txt", ".md", *TABLES)
         if path.is_file() or (is_path and not path.is_dir()):
@@ -117,7 +125,7 @@ class TextData(LightningDataModule):
         loaded = self._by_split(self._load("load_dataset", name, streaming=self.max_tokens is not None))
         return {split: self._rows(rows, f"{self.source} ({split})") for split, rows in loaded.items()}
 
-    def _tables_in(self, folder: Path) -> dict[str, Iterator[list[int]]] | None:
+    def _tables_in(self, folder: Path) -> dict[str, Pieces] | None:
         """`datasets` tells the splits by their names. It would lose text in reading them."""
         named = self._by_split(self._load("load_dataset_builder", str(folder)).config.data_files)
         files = {split: list(map(Path, names)) for split, names in named.items()}
@@ -148,7 +156,7 @@ class TextData(LightningDataModule):
                 "data.source is a file or a data set's name, and data.subset is that data set's configuration."
             ) from error
 
-    def _file(self, path: Path) -> Iterator[list[int]]:
+    def _file(self, path: Path) -> Pieces:
         if path.suffix.lower() in TABLES:
             yield from self._tables([path], str(path))
         else:
@@ -156,12 +164,39 @@ class TextData(LightningDataModule):
                 self._notes[str(path)]["characters of running text"] += len(piece)
                 yield from self._encode([piece])
 
-    def _tables(self, paths: list[Path], name: str) -> Iterator[list[int]]:
+    def _tables(self, paths: list[Path], name: str) -> Pieces:
         return self._rows((row for path in paths for row in read_rows(path, self.column, self._notes[name])), name)
 
-    def _rows(self, table: Iterable[Row], name: str) -> Iterator[list[int]]:
-        rows, notes, used = iter(table), self._notes[name], f"rows with text in {self.column!r}"
-        notes[used] = 0
+    def _rows(self, table: Iterable[Row], name: str) -> Pieces:
+        rows = iter(table)
+        self._notes[name][self._with_text] += 0  # the first thing to be told
+        top = list(islice(rows, _ROWS_AT_ONCE))
+        has_column = any(self.column in row for row in top)
+        column = self.column if has_column or self.column != "text" else chat.COLUMN
+        is_chat = any(column in row and (column == chat.COLUMN or _has_roles(row[column])) for row in top)
+        yield from (
+            self._conversations(chain(top, rows), column, name) if is_chat else self._texts(chain(top, rows), name)
+        )
+
+    def _conversations(self, rows: Iterable[Row], column: str, name: str) -> Pieces:
+        notes = self._notes[name]
+        for number, row in enumerate(rows, 1):
+            where, value = f"{name}, row {number}", row.get(column)
+            messages = chat.read_messages(value, where) if value else []
+            found = chat.encode(self.tokenizer, messages, where, row.get("tools")) if messages else None
+            if found is None or set(found.labels[1 : self.sequence_length]) <= {NO_TARGET}:
+                notes[f"skipped without an answer in the first {self.sequence_length} tokens"] += 1
+                continue
+            notes.update({"conversations": 1, "of them cut short": len(found.tokens) > self.sequence_length})
+            yield found
+        if not notes["conversations"]:
+            raise ConfigError(
+                f"No conversation in {name} has an answer of the assistant within data.sequence_length="
+                f"{self.sequence_length} tokens."
+            )
+
+    def _texts(self, rows: Iterator[Row], name: str) -> Pieces:
+        notes, used = self._notes[name], self._with_text
         end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
         while batch := list(islice(rows, _ROWS_AT_ONCE)):
             if not notes[used] and not any(self.column in row for row in batch):
@@ -182,13 +217,19 @@ class TextData(LightningDataModule):
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
 
-    def _cut(self, pieces: Iterable[list[int]]) -> Tensor:
-        parts, count = [torch.empty(0, dtype=torch.int64)], 0
+    def _cut(self, pieces: Pieces) -> Tensor:
+        parts, conversations, count = [torch.empty(0, dtype=torch.int64)], [], 0
         for piece in pieces:
-            parts.append(torch.tensor(piece, dtype=torch.int64))
-            count += len(piece)
+            if isinstance(piece, chat.Conversation):
+                conversations.append(piece)
+                count += min(len(piece.tokens), self.sequence_length)
+            else:
+                parts.append(torch.tensor(piece, dtype=torch.int64))
+                count += len(piece)
             if self.max_tokens and count >= self.max_tokens:
                 break
+        if conversations:
+            return chat.as_rows(conversations, self.sequence_length)
         tokens = torch.cat(parts)[: self.max_tokens]
         # Models whose tokenizer opens every text with a start token predict badly without one.
         start = self.tokenizer.bos_token_id
@@ -196,6 +237,10 @@ class TextData(LightningDataModule):
         length = self.sequence_length - has_start
         rows = tokens[: len(tokens) // length * length].view(-1, length)
         return torch.cat([rows.new_full((len(rows), 1), start), rows], 1) if has_start else rows
+
+
+def _has_roles(value: object) -> bool:
+    return isinstance(value, list) and any(isinstance(item, Mapping) for item in value)
 
 
 def _existing_file(name: str, key: str) -> Path:

@@ -165,9 +165,9 @@ class Phases:
     def load_state_dict(self, stored: dict[str, Any]) -> bool:
         """Says whether it resumes. One of another precision or mode starts a new run, with the whole schedule."""
         mode, grids = json.loads(stored["run"])
-        own = self.config.as_begun(QuantConfig.from_dict(grids))
-        # Key by key, so that a key which a later release adds does not make it another run.
-        resumes = mode == own.mode and not any(_differences(grids, _grids(own)))
+        begun = QuantConfig.from_dict(grids)  # with the keys that later releases have added
+        own = self.config.as_begun(begun)
+        resumes = mode == own.mode and _grids(begun) == _grids(own)
         self.clock = Clock(**stored["clock"]) if resumes and stored["clock"] else None
         self.started = resumes and stored["started"]
         if self.started:

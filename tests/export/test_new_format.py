@@ -68,5 +68,5 @@ def test_it_says_what_it_accepts(tmp_path):
     check_format(qat.get_config("a8w8"), "plain")
     with pytest.raises(qat.QatError, match="no groups"):
         check_format(qat.get_config("w4g32"), "plain")
-    with pytest.raises(qat.QatError, match=r"\.encodings, \.plain"):
+    with pytest.raises(qat.QatError, match=r"\.encodings, .*\.plain"):
         load_runner(tmp_path / "net.unknown")

@@ -1,5 +1,4 @@
 import json
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -68,11 +67,9 @@ def test_other_architectures(tmp_path, kind):
     assert sum(name.endswith("weight_packed") for name in stored) >= 8
 
 
-@pytest.mark.parametrize("kind", ["falcon", "mixtral"])
-def test_what_transformers_cannot_load_packed_is_stored_on_its_grid(tmp_path, kind):
-    options = {"num_local_experts": 2, "num_key_value_heads": 1} if kind == "mixtral" else {}
-    with pytest.warns(qat.QatWarning, match="stored as floats|does not load a packed Mixtral"):
-        assert_round_trip(calibrated(build(kind, **options), "w4g32"), tmp_path)
+def test_what_transformers_cannot_load_packed_is_stored_on_its_grid(tmp_path):
+    with pytest.warns(qat.QatWarning, match="stored as floats"):
+        assert_round_trip(calibrated(build("falcon"), "w4g32"), tmp_path)
 
 
 def test_static_input_ranges_and_int32_biases(tmp_path):
@@ -81,15 +78,45 @@ def test_static_input_ranges_and_int32_biases(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "stays_tied"),
-    [("w4g32", True), (EVERY_WEIGHT, False), ({**EVERY_WEIGHT, "rules": [{"op": "embedding", "skip": True}]}, False)],
+    ("config", "stays_tied", "stored_as"),
+    [
+        ("w4g32", True, ["model.embed_tokens.weight"]),
+        (EVERY_WEIGHT, True, ["model.embed_tokens.weight_packed"]),
+        (
+            {**EVERY_WEIGHT, "rules": [{"op": "embedding", "skip": True}]},
+            False,
+            ["lm_head.weight_packed", "model.embed_tokens.weight"],
+        ),
+    ],
 )
-def test_tied_weights(tmp_path, config, stays_tied):
+def test_tied_weights(tmp_path, config, stays_tied, stored_as):
     model = calibrated(build(tie_word_embeddings=True), config)
-    with pytest.warns(qat.QatWarning, match="embed_tokens are stored") if config is EVERY_WEIGHT else nullcontext():
-        assert_round_trip(model, tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"] == stays_tied
+    stored = assert_round_trip(model, tmp_path)
+    assert (
+        sorted(key for key in stored if "layers" not in key and len(stored[key].shape) == 2 and "scale" not in key)
+        == stored_as
+    )
+    loaded = load(tmp_path)
+    assert loaded.config.tie_word_embeddings == stays_tied
+    assert not stays_tied or loaded.lm_head.weight is loaded.model.embed_tokens.weight
     assert model.config.tie_word_embeddings
+
+
+def test_for_vllm_a_packed_head_is_stored_apart_from_its_embedding(tmp_path):
+    config = qat.get_config(EVERY_WEIGHT, target="vllm")
+    stored = assert_round_trip(calibrated(build(tie_word_embeddings=True), config), tmp_path)
+    assert torch.equal(stored["lm_head.weight_packed"], stored["model.embed_tokens.weight_packed"])
+    groups = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["config_groups"]
+    assert "Embedding" in groups["group_0"]["targets"]
+
+
+def test_an_embedding_that_transformers_would_misread_is_stored_on_its_grid(tmp_path):
+    rules = [{"op": "embedding", "weight": {"bits": 8}}, {"match": "lm_head", "weight": {"bits": 8}}]
+    model = calibrated(build(tie_word_embeddings=True), {**EVERY_WEIGHT, "rules": rules})
+    with pytest.warns(qat.QatWarning, match="would be misread|embed_tokens are stored as floats"):
+        stored = assert_round_trip(model, tmp_path)
+    assert f"{QUERY}.weight_packed" in stored
+    assert not any("lm_head" in name for name in stored)
 
 
 def test_the_half_step_grid_takes_one_more_bit(tmp_path):

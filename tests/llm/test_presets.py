@@ -10,22 +10,23 @@ from tests.llm.tiny import build, calibrated, logits
 ROUNDING = ("weight.observer=minmax", "weight.learned=false")
 
 
-def rounded(rows, bits, group):
+def rounded(rows, bits, group, signed=False):
     """Min-max rounding, written out: whole steps around zero, or half steps at 2 bits."""
     groups = rows.reshape(-1, group)
-    scale = groups.abs().amax(1, keepdim=True) / ((2**bits - 1) / 2)
+    extreme = groups.gather(1, groups.abs().argmax(1, keepdim=True))
+    scale = extreme / -(2 ** (bits - 1)) if signed else extreme.abs() / ((2**bits - 1) / 2)
     shift = 0.5 if bits == 2 else 0.0
     codes = (groups / scale - shift).round().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
     return ((codes + shift) * scale).reshape(rows.shape)
 
 
-def rounded_copy(model, bits, group):
+def rounded_copy(model, bits, group, signed=False):
     twin = copy.deepcopy(model).eval()
     for module in twin.base_model.modules():
         if isinstance(module, nn.Linear):
-            module.weight.data = rounded(module.weight.data, bits, group)
+            module.weight.data = rounded(module.weight.data, bits, group, signed)
         elif type(module).__name__ == "Conv1D":
-            module.weight.data = rounded(module.weight.data.T, bits, group).T.contiguous()
+            module.weight.data = rounded(module.weight.data.T, bits, group, signed).T.contiguous()
     return twin
 
 
@@ -33,7 +34,7 @@ def rounded_copy(model, bits, group):
 @pytest.mark.parametrize(("kind", "group"), [("llama", 128), ("gpt2", 32)])
 def test_a_preset_rounds_the_blocks_and_leaves_embeddings_and_head(kind, bits, group):
     model = build(kind, **({"hidden_size": 128, "intermediate_size": 256} if group == 128 else {}))
-    expected = logits(rounded_copy(model, bits, group))
+    expected = logits(rounded_copy(model, bits, group, signed=bits > 2))
     torch.testing.assert_close(logits(calibrated(model, f"w{bits}g{group}", *ROUNDING)), expected)
 
 
