@@ -27,14 +27,20 @@ class Ranges(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """A dense weight as rows of neighbouring elements, none of which straddles two ranges or two output channels."""
+    """A dense weight as rows, none of which straddles two ranges or two output channels.
+
+    Its memory is [rows / across, width / run, across, run]. So with `across` at 1, a row's elements are neighbours.
+    """
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     width: int
     first_range: int
     range_step: int  # 1 if each row has a range of its own, 0 if all share one
-    first_multiplier: int = -1  # of one for each output channel; -1 if there are none
+    first_multiplier: int  # of one for each output channel; -1 if there are none
+    rows_per_channel: int
+    across: int
+    run: int
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,8 @@ class Entry(NamedTuple):
     first_multiplier: int
     rows_per_channel: int
     first_tile: int
+    across: int
+    run: int
 
 
 class BiasEntry(NamedTuple):
@@ -73,6 +81,7 @@ class WeightTable(NamedTuple):
 
     dtype: torch.dtype
     is_scaled: bool  # whether any has multipliers
+    is_strided: bool  # whether any has rows that lie across its memory
     tile: tuple[int, int]
     entries: list[Entry]
     on_device: Tensor  # the entries

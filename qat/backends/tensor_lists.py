@@ -16,18 +16,41 @@ from qat.backends.operands import Bias, BiasEntry, BiasTable, Entry, Ranges, Row
 from qat.errors import QatError
 
 
-def rows_of(weight: Tensor, block: Sequence[int] | None, first_range: int, first_multiplier: int) -> Rows | None:
-    """How a kernel sees `weight`, or None if its blocks are not rows in memory. Multipliers go by the first axis."""
+def rows_of(
+    weight: Tensor,
+    block: Sequence[int] | None,
+    first_range: int,
+    first_multiplier: int,
+    view: Sequence[int] | None = None,
+    output_axes: Sequence[int] = (0,),
+) -> Rows | None:
+    """How a kernel sees `weight`, or None if it cannot. Blocks and axes are those of the shape `view`."""
     if weight.dim() < 2 or not weight.numel() or not is_dense(weight):
         return None
-    shape, width = tuple(weight.shape), weight.numel() // len(weight)
-    if len(weight) > 1 and weight.stride(0) != width:
+    seen = weight if view is None else weight.view(tuple(view))
+    shape, strides = seen.shape, seen.stride()
+    if block is None and first_multiplier < 0:  # any rows will do
+        output_axes = [max(range(len(shape)), key=lambda axis: strides[axis] * (shape[axis] > 1))]
+    sizes = [1 if axis in output_axes else size for axis, size in enumerate(shape)] if block is None else block
+    counts = [whole // size for whole, size in zip(shape, sizes, strict=True)]
+    channels = math.prod(shape[axis] for axis in output_axes)
+    counted = [axis for axis, count in enumerate(counts) if count > 1]
+    if math.prod(counts) * math.prod(sizes) != weight.numel() or counted != sorted(counted, key=lambda a: -strides[a]):
         return None
-    if block is not None and tuple(block) != (1, *shape[1:]):
-        if block[0] != 1 or width != shape[1]:
+    is_output = [axis in output_axes for axis in counted]
+    if first_multiplier >= 0 and (any(sizes[a] > 1 for a in output_axes) or is_output != sorted(is_output)[::-1]):
+        return None
+    # From the outermost in memory: each axis as its blocks, then as the elements of one.
+    by_stride = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    parts = [(length, is_row) for a in by_stride for length, is_row in ((counts[a], True), (sizes[a], False))]
+    merged, place = [1, 1, 1, 1], 0
+    for length, is_row in parts:
+        place += length > 1 and is_row == bool(place % 2)
+        if place == len(merged):
             return None
-        width = block[1]
-    return Rows(shape, weight.stride(), width, first_range, int(block is not None), first_multiplier)
+        merged[place] *= length
+    ranges = first_range, int(block is not None), first_multiplier, max(1, math.prod(counts) // channels)
+    return Rows(tuple(weight.shape), weight.stride(), math.prod(sizes), *ranges, *merged[2:])
 
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
@@ -70,12 +93,17 @@ class WeightList(_TensorList):
         for member, start in zip(members, self.starts, strict=True):
             rows = math.prod(member.shape) // member.width
             ranges = member.first_range, member.range_step, member.first_multiplier
-            entries.append(Entry(start, rows, member.width, *ranges, rows // member.shape[0], sum(tiles)))
+            entries.append(
+                Entry(
+                    start, rows, member.width, *ranges, member.rows_per_channel, sum(tiles), member.across, member.run
+                )
+            )
             tiles.append(-(-rows // tile[0]))
         owners = torch.arange(len(members), dtype=torch.uint8, device="cpu")
         owners = upload(owners.repeat_interleave(torch.tensor(tiles, device="cpu")), device)
         on_device = upload(torch.tensor(entries, device="cpu"), device)
-        self.table = WeightTable(dtype, is_scaled, tile, entries, on_device, owners)
+        is_strided = any(member.across > 1 for member in members)
+        self.table = WeightTable(dtype, is_scaled, is_strided, tile, entries, on_device, owners)
 
     def observe(self, weights: Sequence[Tensor], ranges: Ranges, multipliers: Tensor) -> None:
         """Add the weights, times their multipliers, to their pending ranges."""

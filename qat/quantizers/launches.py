@@ -54,9 +54,10 @@ def _candidate(member: Member) -> _Candidate | None:
     if isinstance(member, BiasQuantizer):
         if tensor.stride() == (1,) and weight.size in (1, len(tensor)):
             description = Bias(len(tensor), member.input_grid.parameters().scale, weight.start, int(weight.size > 1))
-    elif tensor.shape == weight.view and (weight.multiplier is None or weight.weight_plan.layout.output_axes == (0,)):
+    elif tensor.shape == weight.shape:
         multipliers = -1 if weight.multiplier is None else int(weight.multiplier.storage_offset())
-        description = rows_of(tensor, weight.block, weight.start, multipliers)
+        axes = weight.weight_plan.layout.output_axes
+        description = rows_of(tensor, weight.block, weight.start, multipliers, weight.view, axes)
     return None if description is None else _Candidate(member, source, table, kernels, description)
 
 
@@ -74,7 +75,8 @@ def _groups(members: Iterable[Member]) -> list[Group]:
     for candidate in filter(None, map(_candidate, members)):
         tensor = candidate.source.whole()
         limit = _most_elements(tensor.device)
-        kind = candidate.table, tensor.dtype, type(candidate.description)
+        is_strided = getattr(candidate.description, "across", 1) > 1  # which takes a kernel of its own
+        kind = candidate.table, tensor.dtype, type(candidate.description), is_strided
         if runs[kind][-1] and (len(runs[kind][-1]) == MAX_TENSORS or sizes[kind] + tensor.numel() > limit):
             runs[kind].append([])
             sizes[kind] = 0
@@ -82,7 +84,7 @@ def _groups(members: Iterable[Member]) -> list[Group]:
         sizes[kind] += tensor.numel()
     groups = []
     with torch.inference_mode(False):
-        for (table, dtype, description), parts in runs.items():
+        for (table, dtype, description, _), parts in runs.items():
             for part in parts:
                 make: Any = WeightList if description is Rows else BiasList
                 made = make(part[0].kernels, [item.description for item in part], dtype, table.scale.device)

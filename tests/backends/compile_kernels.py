@@ -27,6 +27,7 @@ def main():
         family = kernel.function.__module__.rpartition(".")[2]
         slopes = [SLOPES[arg.dtype] for arg in args if getattr(arg, "dtype", None) in SLOPES]
         name = f"{family}.{kernel.function.__name__} {slopes[0] if slopes else kernel.constants.get('JOB', '')}"
+        name += " across" * kernel.constants.get("STRIDED", False)
         found[name.strip()] = kernel.compile(args, GPUTarget("cuda", 90, 32)).asm["ptx"]
 
     Kernel.__call__ = compile_only
@@ -48,6 +49,9 @@ def main():
         outputs.append(fused.activation(kernels, x, ranges, 0, (0.0, 6.0), learner=scale))
     sum(y.sum() for y in outputs).backward()
     kernels.observing(x.detach(), Ranges(Spec(), *torch.ones(5, 64, 2)), (1, 32))
+    across = WeightList(kernels, [rows_of(weight, (32, 1), 0, -1)], weight.dtype, weight.device)
+    across.quantize([weight], ranges, ranges.scale, x.dtype, scale)[0].sum().backward()
+    across.observe([weight], ranges, ranges.scale)
     listed.observe([weight] * 2, ranges, ranges.scale)
     BiasList(kernels, [Bias(64, scale, 0, 1)], weight.dtype, weight.device).quantize([weight[0]], scale, x.dtype)
     fused.observe(x, *ranges[3:6], 0, torch.zeros(1, 2048))

@@ -323,10 +323,84 @@ def test_a_weight_changed_before_its_backward_pass_raises(like):
         y.sum().backward()
 
 
-def test_blocks_that_are_not_rows_in_memory_are_not_listed():
-    assert rows_of(torch.ones(4, 6).T, (1, 4), 0, -1) is None
-    assert rows_of(torch.ones(4, 6), (4, 1), 0, -1) is None
-    assert rows_of(torch.ones(4, 6, 3), (1, 2, 1), 0, -1) is None
+# Shape, order of its axes in memory, the view that blocks refer to, block, and the output axes if it has multipliers.
+ACROSS = {
+    "GPT-2's groups": ((96, 72), (0, 1), (96, 72), (32, 1), None),
+    "odd groups": ((6, 5), (0, 1), (6, 5), (2, 1), None),
+    "columns": ((300, 16), (0, 1), (300, 16), (300, 1), (1,)),
+    "a transposed matrix": ((6, 4), (1, 0), (6, 4), (1, 4), (0,)),
+    "a transposed convolution": ((5, 8, 2, 3), (0, 1, 2, 3), (5, 8, 2, 3), (5, 1, 2, 3), (1,)),
+    "with channels last": ((5, 8, 2, 3), (0, 2, 3, 1), (5, 8, 2, 3), (5, 1, 2, 3), (1,)),
+    "with one range": ((5, 8, 2, 3), (0, 1, 2, 3), (5, 8, 2, 3), None, (1,)),
+    "in groups": ((6, 4, 2, 2), (0, 1, 2, 3), (2, 3, 4, 2, 2), (1, 3, 1, 2, 2), (0, 2)),
+    "experts": ((3, 64, 8), (0, 1, 2), (3, 64, 8), (1, 32, 1), None),
+    "groups of a convolution": ((4, 6, 3), (0, 1, 2), (4, 6, 3), (1, 2, 1), (0,)),
+}
+
+
+@pytest.mark.parametrize("kind", ACROSS)
+def test_rows_that_lie_across_memory_equal_the_oracle(like, kind):
+    shape, order, view, block, axes = ACROSS[kind]
+    weight = torch.empty_permuted(shape, order).normal_(0, 4).to(like).requires_grad_()
+    ranges, multipliers = new_ranges(220, like.device), torch.randn(20)
+    member = rows_of(weight, block, 1, -1 if axes is None else 2, view, axes or (1,))
+    assert member.across > 1
+    listed = WeightList(fused.kernels_for(like), [member], like.dtype, like.device)
+    listed.observe([weight], ranges, multipliers.to(like.device))
+    learner, grad = torch.zeros((), requires_grad=True), torch.randn(view).to(like.dtype)
+    (y,) = listed.quantize([weight], ranges, multipliers.to(like.device), like.dtype, learner)
+    y.backward(grad.view(shape).to(like.device))
+
+    channels = torch.Size([size if axis in (axes or ()) else 1 for axis, size in enumerate(view)])
+    gains = multipliers[2 : 2 + channels.numel()].view(channels) if axes else torch.ones(())
+    counts = torch.Size(() if block is None else [n // b for n, b in zip(view, block, strict=True)])
+    span, scaled = slice(1, 1 + counts.numel()), weight.detach().cpu().float().reshape(view) * gains
+    expected = expect(scaled, ranges.scale[span].view(counts), ranges.offset[span].view(counts), -8, 7)
+    same(y, (expected.values / gains).to(like.dtype).view(shape))
+    same(weight.grad, (grad * expected.inside).reshape(shape))
+    sums_to(ranges.gradient[0, span].view(counts), grad / gains * expected.by_scale)
+    sums_to(ranges.gradient[1, span].view(counts), grad / gains * expected.by_offset)
+    same(torch.stack(ranges[3:5])[:, span], torch.stack(block_extrema(scaled, block)).view(2, -1))
+
+
+def test_the_cpu_gives_the_same_bits_on_any_number_of_threads():
+    x, grad = torch.randn(2, 700, 384) * 4
+    x[-1, -1] = math.inf
+
+    def everything(threads):
+        torch.set_num_threads(threads)
+        torch.manual_seed(0)
+        ranges, kernels, leaf = new_ranges(8404, "cpu"), fused.kernels_for(x), x.clone().requires_grad_()
+        members = [rows_of(leaf, None, 3, -1), rows_of(leaf, (1, 32), 4, -1)]
+        listed, learner = WeightList(kernels, members, x.dtype, x.device), torch.zeros((), requires_grad=True)
+        listed.observe([leaf] * 2, ranges, ranges.scale)
+        fused.observe(leaf, *ranges[3:6], 2)
+        results = [
+            fused.activation(kernels, leaf, ranges, 0, (0.0, 6.0), observe=True),
+            fused.activation(kernels, leaf, ranges, 1, learner=learner),
+            fused.dynamic(kernels, leaf, ranges.spec, 384),
+            *listed.quantize([leaf] * 2, ranges, ranges.scale, x.dtype, learner),
+        ]
+        torch.autograd.backward(results, [grad.clone() for _ in results])
+        return [*results, leaf.grad, *ranges[1:]]
+
+    before = torch.get_num_threads()
+    try:
+        alone, shared = everything(1), everything(5)
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(shared, alone, rtol=0, atol=0)
+    scale, offset, lo, hi, nonfinite, gradient = alone[-6:]
+    expected, finite = expect(x, scale[1], offset[1], -8, 7), x[x.isfinite()]
+    same(alone[1], expected.values)
+    sums_to(gradient[0, 1], grad * expected.by_scale)
+    assert [t[2:4].tolist() for t in (lo, hi, nonfinite)] == [[finite.min()] * 2, [finite.max()] * 2, [1, 1]]
+
+
+def test_blocks_that_no_rows_describe_are_not_listed():
+    assert rows_of(torch.ones(4, 6).T, (1, 2), 0, -1) is None  # whose ranges are not in the order of its memory
+    assert rows_of(torch.ones(4, 6), (1, 4), 0, -1) is None
+    assert rows_of(torch.ones(4, 6), (2, 1), 0, 0, None, (1,)) is None  # whose channels take turns
     assert rows_of(torch.ones(4, 6)[:, :3], (1, 3), 0, -1) is None
 
 

@@ -20,6 +20,8 @@ QUANTIZING = [
     "dynamic._dynamic",
     "weights._weights forward",
     "weights._weights backward",
+    "weights._weights forward across",
+    "weights._weights backward across",
 ]
 STREAMING = [
     *QUANTIZING,
@@ -28,6 +30,7 @@ STREAMING = [
     "activations._learned slopes",
     "activations._learned fine slopes",
     "weights._weights observe",
+    "weights._weights observe across",
     "statistics._observe",
 ]
 
@@ -52,7 +55,7 @@ def test_division_is_ieee_and_rounding_is_to_even(ptx):
         assert "div.rn.f32" in ptx[name], name
         assert "cvt.rni" in ptx[name], name
         # The weights' backward pass divides only a sum of gradients approximately.
-        assert name.endswith("weights backward") or not re.search(r"div\.(full|approx)|rcp\.approx", ptx[name]), name
+        assert "weights backward" in name or not re.search(r"div\.(full|approx)|rcp\.approx", ptx[name]), name
 
 
 def test_loads_are_16_bytes_wide(ptx):

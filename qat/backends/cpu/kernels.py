@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from qat.backends.cpu import loops
+from qat.backends.cpu.threads import EXTREMA, NOTHING, PART, Loop, run
 from qat.backends.operands import BiasTable, Clip, Ranges, WeightTable
 from qat.config.schema import Spec
 
@@ -15,6 +15,7 @@ SAVES_SLOPES = False
 
 _MAPPINGS = {"affine": loops.AFFINE, "symmetric": loops.SYMMETRIC, "symmetric_no_clip": loops.NO_CLIP}
 _JOBS = {"forward": loops.FORWARD, "backward": loops.BACKWARD, "observe": loops.OBSERVE}
+_NO_ROWS = (0,) * 7
 
 
 def _addresses(tensors: Sequence[Tensor]) -> tuple[int, ...]:
@@ -25,46 +26,66 @@ def _limits(spec: Spec) -> tuple[float, ...]:
     return float(spec.qmin), float(spec.qmax), float(spec.zero_point_shift)
 
 
-def _bounds(clip: Clip) -> tuple[float, float]:
-    return (-math.inf, math.inf) if clip is None else (float(clip[0]), float(clip[1]))
+def _gathered(ranges: Ranges, observe: bool, sums: int) -> tuple[int, tuple[int, ...]]:
+    """What a job gathers, and the addresses of where that goes, of the scales and of the offsets."""
+    if sums and ranges.gradient is not None:
+        start = ranges.gradient.data_ptr()
+        return sums, (start, start + 4 * ranges.scale.numel(), 0, *_addresses(ranges[1:3]))
+    return EXTREMA if observe else NOTHING, _addresses((*ranges[3:6], *ranges[1:3]))
 
 
-def _gradients(ranges: Ranges) -> tuple[int, int]:
-    start = 0 if ranges.gradient is None else ranges.gradient.data_ptr()
-    return start, start + 4 * ranges.scale.numel()
+def _flat(
+    body: Loop,
+    tensors: tuple[int, ...],
+    size: int,
+    gathered: tuple[int, tuple[int, ...]] = (NOTHING, (0,) * 5),
+    site: int = 0,
+    limits: tuple[float, ...] = (0, 0, 0),
+    clip: Clip = None,
+) -> None:
+    bounds = clip or (-math.inf, math.inf)
+    run(body, -(-size // PART), gathered[0], *tensors, size, *gathered[1], site, *_NO_ROWS, *limits, *bounds, 0)
+
+
+def _parts(rows: int, width: int) -> int:
+    return min(rows, -(-rows * width // PART))
 
 
 def activation(x: Tensor, y: Tensor, ranges: Ranges, site: int, clip: Clip, observe: bool, save: str) -> Tensor:
-    mask = x.new_empty(x.numel(), dtype=torch.uint8)
-    saved = mask if save == "mask" else x.clone() if save == "input" else x
-    tensors = _addresses((x, y, mask))
-    loops.activation(tensors, x.numel(), _addresses(ranges[1:6]), site, _limits(ranges.spec), _bounds(clip), observe)
+    rest = x.numel(), _gathered(ranges, observe, 0), site, _limits(ranges.spec), clip
+    if observe or save == "mask":
+        saved = x.clone() if save == "input" else x
+        mask = x.new_empty(x.numel(), dtype=torch.uint8)
+        _flat(loops.activation, _addresses((x, y, mask)), *rest)
+        return mask if save == "mask" else saved
+    saved = torch.empty_like(x) if save == "input" else x
+    _flat(loops.values, (x.data_ptr(), y.data_ptr(), saved.data_ptr() if save else 0), *rest)
     return saved
 
 
 def masked(grad: Tensor, grad_x: Tensor, mask: Tensor) -> None:
-    loops.masked(grad.data_ptr(), grad_x.data_ptr(), mask.data_ptr(), grad.numel())
+    _flat(loops.masked, _addresses((grad, grad_x, mask)), grad.numel())
 
 
 def zero_masked(grad: Tensor, mask: Tensor) -> None:
-    loops.zero_masked(grad.data_ptr(), mask.data_ptr(), grad.numel())
+    _flat(loops.zero_masked, (grad.data_ptr(), 0, mask.data_ptr()), grad.numel())
 
 
 def learned(grad: Tensor, x: Tensor, grad_x: Tensor, ranges: Ranges, site: int, clip: Clip, sums: int) -> None:
-    tensors, parameters = _addresses((grad, x, grad_x)), _addresses(ranges[1:3])
-    loops.learned(tensors, x.numel(), parameters, site, _limits(ranges.spec), _bounds(clip), _gradients(ranges), sums)
+    tensors = _addresses((x, grad_x, grad))
+    _flat(loops.learned, tensors, x.numel(), _gathered(ranges, False, sums), site, _limits(ranges.spec), clip)
 
 
 def observe(x: Tensor, lo: Tensor, hi: Tensor, nonfinite: Tensor, site: int, counts: Tensor | None) -> None:
-    loops.extrema(x.data_ptr(), x.numel(), np.float32(1), _addresses((lo, hi, nonfinite)), site)
+    _flat(loops.extrema, (x.data_ptr(), 0, 0), x.numel(), (EXTREMA, (*_addresses((lo, hi, nonfinite)), 0, 0)), site)
     if counts is not None:
         loops.histogram(x.data_ptr(), x.numel(), counts[site].data_ptr())
 
 
 def dynamic(x: Tensor, y: Tensor, spec: Spec, width: int) -> Tensor:
-    mask = x.new_empty(x.numel(), dtype=torch.uint8)
-    rule = _limits(spec), _MAPPINGS[spec.mapping], float(spec.scale_floor)
-    loops.dynamic(_addresses((x, y, mask)), x.numel() // width, width, *rule)
+    mask, rows = x.new_empty(x.numel(), dtype=torch.uint8), x.numel() // width
+    shape, numbers = (width, 0, 0, 1, 1, 1, _MAPPINGS[spec.mapping]), (*_limits(spec), 0, 0, spec.scale_floor)
+    run(loops.dynamic, _parts(rows, width), NOTHING, *_addresses((x, y, mask)), rows, *[0] * 6, *shape, *numbers)
     return mask
 
 
@@ -90,14 +111,15 @@ def weights(
     grad_dtype: torch.dtype,
     sums: int,
 ) -> None:
-    shared, rest = (
-        _addresses((out, multipliers)),
-        (_addresses(ranges[1:6]), _limits(ranges.spec), _gradients(ranges), sums),
-    )
+    (gathers, ends), numbers = _gathered(ranges, job == "observe", sums), (*_limits(ranges.spec), 0, 0, 0)
+    flat, gains = out.data_ptr(), multipliers.data_ptr()
     for index, entry in enumerate(table.entries):
         grad = grad_addresses[index] if job == "backward" else 0
         if grad or job != "backward":
-            loops.weight(_JOBS[job], tuple(entry), (grad, addresses[index], *shared), *rest)
+            head = gathers, addresses[index], flat + 4 * entry.start, grad, entry.rows, *ends, entry.first_range
+            scaling = gains + 4 * entry.first_multiplier if entry.first_multiplier >= 0 else 0, entry.rows_per_channel
+            shape = entry.width, entry.range_step, *scaling, entry.across, entry.run, _JOBS[job]
+            run(loops.weight, _parts(entry.rows, entry.width), *head, *shape, *numbers)
 
 
 def biases(table: BiasTable, scale: Tensor, addresses: Sequence[int], out: Tensor) -> None:

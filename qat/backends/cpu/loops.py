@@ -11,6 +11,8 @@ import numpy as np
 from numba import carray, types
 from numba.extending import intrinsic
 
+from qat.backends.cpu.threads import NOTHING, PART, compiled, floats, inlined, job_at, loop, merge, pointer
+
 _ZERO, _ONE, _INF = np.float32(0), np.float32(1), np.float32(np.inf)
 _TOP, _BOTTOM, _NO = np.int32(0x7F800000), np.int32(-0x7F800001), np.int32(0)  # inf and -inf, `_ordered`
 _HALF, _TINY, _HUGE = np.float32(0.5), np.finfo(np.float32).tiny, np.finfo(np.float32).max
@@ -18,22 +20,6 @@ FORWARD, BACKWARD, OBSERVE = range(3)
 AFFINE, SYMMETRIC, NO_CLIP = range(3)
 
 _intrinsic: Callable[..., Any] = intrinsic  # its first parameter is not one that callers pass
-_inlined: Callable[..., Any] = numba.njit(inline="always", error_model="numpy")
-
-
-def _compiled(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(function, cache=True, nogil=True, error_model="numpy")
-    except RuntimeError:  # no folder is writable, so each process compiles for itself
-        return numba.njit(function, nogil=True, error_model="numpy")
-
-
-@_intrinsic
-def _pointer(typing_context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
-
-    return types.voidptr(types.int64), generate
 
 
 @_intrinsic
@@ -49,18 +35,13 @@ def _plus(total: Any, term: Any) -> Any:
     return total + term
 
 
-@_inlined
-def _floats(address: int, size: int) -> Any:
-    return carray(_pointer(address), size, np.float32)
-
-
-@_inlined
+@inlined
 def _clamp(x: Any, low: Any, high: Any) -> Any:
     x = low if x < low else x
     return high if x > high else x
 
 
-@_inlined
+@inlined
 def _encode(x: Any, scale: Any, offset: Any, grid: Any) -> Any:
     """The dequantized value in steps of the scale, its derivative by the scale, and whether x is inside the range."""
     qmin, qmax, shift = grid
@@ -71,23 +52,24 @@ def _encode(x: Any, scale: Any, offset: Any, grid: Any) -> Any:
     return steps, steps - (u if q == unclamped else _ZERO), q == unclamped
 
 
-@_inlined
-def _grid(qmin: int, qmax: int, shift: float) -> Any:
-    return np.float32(qmin), np.float32(qmax), np.float32(shift)
+@inlined
+def _grid(job: Any, site: int) -> Any:
+    """Scale, offset and limits."""
+    return floats(job.scale, site + 1)[site], floats(job.offset, site + 1)[site], (job.qmin, job.qmax, job.shift)
 
 
-@_inlined
+@inlined
 def _ordered(bits: Any) -> Any:
     """Turns a float's bits into an integer that sorts as the float does, and back."""
     return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
 
 
-@_inlined
+@inlined
 def _unordered(key: Any) -> Any:
     return np.int32(_ordered(key)).view(np.float32)
 
 
-@_inlined
+@inlined
 def _widen(lo: Any, hi: Any, events: Any, x: Any) -> Any:
     """LLVM vectorizes the extrema of integers, but not those of floats."""
     key, finite = _ordered(np.float32(x).view(np.int32)), abs(x) < _INF
@@ -95,16 +77,25 @@ def _widen(lo: Any, hi: Any, events: Any, x: Any) -> Any:
     return lo, hi, max(events, _NO if finite else _TOP)
 
 
-@_inlined
-def _extend(pending: Any, site: int, lo: Any, hi: Any, events: Any) -> None:
-    least, greatest = _floats(pending[0], site + 1), _floats(pending[1], site + 1)
-    least[site] = min(least[site], _unordered(lo))
-    greatest[site] = max(greatest[site], _unordered(hi))
-    if events:
-        _floats(pending[2], site + 1)[site] = 1
+@inlined
+def _span(job: Any, part: int) -> Any:
+    """The first element of a part of a flat tensor, and how many it has."""
+    return part * PART, min(PART, job.size - part * PART)
 
 
-@_inlined
+@inlined
+def _rows(job: Any, part: int) -> Any:
+    each = -(-job.size // job.parts)
+    return range(part * each, min(job.size, (part + 1) * each))
+
+
+@inlined
+def _give(address: int, first: Any, second: Any, events: Any) -> None:
+    results = floats(address, 3)
+    results[0], results[1], results[2] = first, second, events
+
+
+@inlined
 def _activate(x: Any, y: Any, mask: Any, scale: Any, offset: Any, grid: Any, low: Any, high: Any) -> Any:
     lo, hi, events = _TOP, _BOTTOM, _NO
     for i in range(len(x)):
@@ -116,34 +107,61 @@ def _activate(x: Any, y: Any, mask: Any, scale: Any, offset: Any, grid: Any, low
     return lo, hi, events
 
 
-@_compiled
-def activation(tensors: Any, size: int, ranges: Any, site: int, limits: Any, clip: Any, observe: bool) -> None:
-    x, y = _floats(tensors[0], size), _floats(tensors[1], size)
-    mask = carray(_pointer(tensors[2]), size, np.uint8)
-    scale, offset = _floats(ranges[0], site + 1)[site], _floats(ranges[1], site + 1)[site]
-    grid, low, high = _grid(limits[0], limits[1], limits[2]), np.float32(clip[0]), np.float32(clip[1])
-    if tensors[0] == tensors[1]:  # LLVM takes a scalar loop for two arrays that overlap, but not for one
-        lo, hi, events = _activate(x, x, mask, scale, offset, grid, low, high)
+@loop
+def activation(address: int, results: int, part: int) -> None:
+    """From x to y, with its mask in z."""
+    job = job_at(address)
+    (start, size), (scale, offset, grid) = _span(job, part), _grid(job, job.site)
+    x, y = floats(job.x + 4 * start, size), floats(job.y + 4 * start, size)
+    mask = carray(pointer(job.z + start), size, np.uint8)
+    if job.x == job.y:  # LLVM takes a scalar loop for two arrays that overlap, but not for one
+        lo, hi, events = _activate(x, x, mask, scale, offset, grid, job.low, job.high)
     else:
-        lo, hi, events = _activate(x, y, mask, scale, offset, grid, low, high)
-    if observe:
-        _extend(ranges[2:], site, lo, hi, events)
+        lo, hi, events = _activate(x, y, mask, scale, offset, grid, job.low, job.high)
+    _give(results, _unordered(lo), _unordered(hi), events)
 
 
-@_compiled
-def masked(grad_address: int, result_address: int, mask_address: int, size: int) -> None:
-    grad, result = _floats(grad_address, size), _floats(result_address, size)
-    mask = carray(_pointer(mask_address), size, np.uint8)
+@loop
+def values(address: int, results: int, part: int) -> None:
+    """From x to y, with a copy of x in z if there is one."""
+    job = job_at(address)
+    (start, size), (scale, offset, grid) = _span(job, part), _grid(job, job.site)
+    x, y, low, high = floats(job.x + 4 * start, size), floats(job.y + 4 * start, size), job.low, job.high
+    if job.z:
+        _copy(x, floats(job.z + 4 * start, size))
+    if job.x == job.y:
+        for i in range(size):
+            x[i] = _encode(_clamp(x[i], low, high), scale, offset, grid)[0] * scale
+    else:
+        for i in range(size):
+            y[i] = _encode(_clamp(x[i], low, high), scale, offset, grid)[0] * scale
+
+
+@inlined
+def _copy(x: Any, y: Any) -> None:
+    for i in range(len(x)):
+        y[i] = x[i]
+
+
+@loop
+def masked(address: int, results: int, part: int) -> None:
+    """From the gradient x to y, by the mask z."""
+    job = job_at(address)
+    start, size = _span(job, part)
+    grad, result = floats(job.x + 4 * start, size), floats(job.y + 4 * start, size)
+    mask = carray(pointer(job.z + start), size, np.uint8)
     for i in range(size):
         value = grad[i]
         result[i] = value if mask[i] else _ZERO
 
 
-@_compiled
-def zero_masked(grad_address: int, mask_address: int, size: int) -> None:
-    for start in range(0, size, 256):
-        length = min(256, size - start)
-        grad, mask = _floats(grad_address + 4 * start, length), carray(_pointer(mask_address + start), length, np.uint8)
+@loop
+def zero_masked(address: int, results: int, part: int) -> None:
+    job = job_at(address)
+    first, size = _span(job, part)
+    for start in range(first, first + size, 256):
+        length = min(256, first + size - start)
+        grad, mask = floats(job.x + 4 * start, length), carray(pointer(job.z + start), length, np.uint8)
         passing = np.uint8(1)
         for i in range(length):
             passing &= mask[i]
@@ -153,12 +171,12 @@ def zero_masked(grad_address: int, mask_address: int, size: int) -> None:
                 grad[i] = value if mask[i] else _ZERO
 
 
-@_compiled
+@compiled
 def _differentiate(tensors: Any, size: int, multiplier: Any, scale: Any, offset: Any, grid: Any, clip: Any) -> Any:
     """Write the input's gradient, and return the scale's and the offset's."""
-    grad, x, result = _floats(tensors[0], size), _floats(tensors[1], size), _floats(tensors[2], size)
-    low, high = np.float32(clip[0]), np.float32(clip[1])
-    grad_scale, clamped = 0.0, 0.0
+    x, result, grad = floats(tensors[0], size), floats(tensors[1], size), floats(tensors[2], size)
+    low, high = clip
+    grad_scale, clamped = _ZERO, _ZERO
     for i in range(size):
         value, g = _clamp(x[i] * multiplier, low, high), grad[i]
         _, slope, inside = _encode(value, scale, offset, grid)
@@ -167,20 +185,17 @@ def _differentiate(tensors: Any, size: int, multiplier: Any, scale: Any, offset:
     return grad_scale / multiplier, clamped * scale / multiplier
 
 
-@_inlined
-def _learn(gradients: Any, site: int, sums: int, amounts: Any) -> None:
-    for row in range(sums):
-        _floats(gradients[row], site + 1)[site] += amounts[row]
+@loop
+def learned(address: int, results: int, part: int) -> None:
+    """From the input x and the gradient z to y."""
+    job = job_at(address)
+    (start, size), (scale, offset, grid) = _span(job, part), _grid(job, job.site)
+    tensors = job.x + 4 * start, job.y + 4 * start, job.z + 4 * start
+    by_scale, by_offset = _differentiate(tensors, size, _ONE, scale, offset, grid, (job.low, job.high))
+    _give(results, by_scale, by_offset, _NO)
 
 
-@_compiled
-def learned(tensors: Any, size: int, ranges: Any, site: int, limits: Any, clip: Any, gradients: Any, sums: int) -> None:
-    scale, offset = _floats(ranges[0], site + 1)[site], _floats(ranges[1], site + 1)[site]
-    grid = _grid(limits[0], limits[1], limits[2])
-    _learn(gradients, site, sums, _differentiate(tensors, size, _ONE, scale, offset, grid, clip))
-
-
-@_compiled
+@compiled
 def _cover(lo: Any, hi: Any, limits: Any, mapping: int, floor: float) -> Any:
     """The scale and offset for the range [lo, hi]: `qat.observers.mapping.spec_qparams`, operation for operation."""
     qmin, qmax, shift = limits
@@ -198,31 +213,32 @@ def _cover(lo: Any, hi: Any, limits: Any, mapping: int, floor: float) -> Any:
     return scale, -zero_point
 
 
-@_compiled
-def dynamic(tensors: Any, rows: int, width: int, limits: Any, mapping: int, floor: float) -> None:
-    grid = _grid(limits[0], limits[1], limits[2])
-    for row in range(rows):
-        x, y = _floats(tensors[0] + 4 * row * width, width), _floats(tensors[1] + 4 * row * width, width)
-        lo, hi, events = _TOP, _BOTTOM, _NO
-        for i in range(width):
-            lo, hi, events = _widen(lo, hi, events, x[i])
-        scale, offset = _cover(_unordered(lo), _unordered(hi), limits, mapping, floor)
-        _activate(x, y, carray(_pointer(tensors[2] + row * width), width, np.uint8), scale, offset, grid, -_INF, _INF)
+@loop
+def dynamic(address: int, results: int, part: int) -> None:
+    """As `activation`, row by row. The option is the mapping."""
+    job = job_at(address)
+    width, grid = job.width, (job.qmin, job.qmax, job.shift)
+    limits = np.float64(job.qmin), np.float64(job.qmax), np.float64(job.shift)
+    for row in _rows(job, part):
+        x, y = floats(job.x + 4 * row * width, width), floats(job.y + 4 * row * width, width)
+        lo, hi, _ = _extrema(job.x + 4 * row * width, width, _ONE)
+        scale, offset = _cover(lo, hi, limits, job.option, np.float64(job.floor))
+        _activate(x, y, carray(pointer(job.z + row * width), width, np.uint8), scale, offset, grid, -_INF, _INF)
 
 
-@_inlined
+@inlined
 def _toward(old: Any, new: Any, share: Any) -> Any:
     """`torch.lerp`, rounded as it is."""
     return _fma(share, new - old, old) if share < _HALF else _fma(share - _ONE, new - old, new)
 
 
-@_compiled
+@compiled
 def commit(tensors: Any, size: int, momentum: float, restart: bool, limits: Any, mapping: int, floor: float) -> None:
     """A momentum of 0 stands for plain min-max."""
-    scale, offset = _floats(tensors[0], size), _floats(tensors[1], size)
-    pending_min, pending_max = _floats(tensors[2], size), _floats(tensors[3], size)
-    nonfinite, least, greatest = _floats(tensors[4], size), _floats(tensors[5], size), _floats(tensors[6], size)
-    known, events = carray(_pointer(tensors[7]), size, np.uint8), _floats(tensors[8], size)
+    scale, offset = floats(tensors[0], size), floats(tensors[1], size)
+    pending_min, pending_max = floats(tensors[2], size), floats(tensors[3], size)
+    nonfinite, least, greatest = floats(tensors[4], size), floats(tensors[5], size), floats(tensors[6], size)
+    known, events = carray(pointer(tensors[7]), size, np.uint8), floats(tensors[8], size)
     for i in range(size):
         lo, hi = pending_min[i], pending_max[i]
         if lo <= hi:
@@ -237,65 +253,117 @@ def commit(tensors: Any, size: int, momentum: float, restart: bool, limits: Any,
         pending_min[i], pending_max[i], nonfinite[i] = _INF, -_INF, 0
 
 
-@_compiled
-def extrema(address: int, size: int, multiplier: Any, pending: Any, site: int) -> None:
-    x = _floats(address, size)
+@compiled
+def _extrema(address: int, size: int, multiplier: Any) -> Any:
+    x = floats(address, size)
     lo, hi, events = _TOP, _BOTTOM, _NO
     for i in range(size):
         lo, hi, events = _widen(lo, hi, events, x[i] * multiplier)
-    _extend(pending, site, lo, hi, events)
+    return _unordered(lo), _unordered(hi), np.float32(events)
 
 
-@_compiled
+@loop
+def extrema(address: int, results: int, part: int) -> None:
+    job = job_at(address)
+    start, size = _span(job, part)
+    lo, hi, events = _extrema(job.x + 4 * start, size, _ONE)
+    _give(results, lo, hi, events)
+
+
+@compiled
 def histogram(address: int, size: int, counts_address: int) -> None:
     """The bins of `qat.observers.histogram`."""
     counts = np.zeros(2048, np.int64)
-    for bits in carray(_pointer(address), size, np.int32):
+    for bits in carray(pointer(address), size, np.int32):
         magnitude = bits & 0x7FFFFFFF
         counts[(min(max((magnitude >> 19) - 1520, 0), 1023) ^ (bits >> 31)) + 1024] += magnitude < 0x7F800000
-    total = _floats(counts_address, 2048)
+    total = floats(counts_address, 2048)
     for i in range(2048):
         total[i] += counts[i]
 
 
-@_compiled
-def weight(job: int, entry: Any, tensors: Any, ranges: Any, limits: Any, gradients: Any, sums: int) -> None:
-    """Do a job on one weight. `tensors` are the addresses of its gradient, itself, the flat output and multipliers."""
-    start, rows, width, first_range, range_step, first_multiplier, rows_per_channel, _ = entry
-    grid = _grid(limits[0], limits[1], limits[2])
-    for row in range(rows):
-        site, channel = first_range + row * range_step, first_multiplier + row // rows_per_channel
-        multiplier = _floats(tensors[3], channel + 1)[channel] if first_multiplier >= 0 else _ONE
-        scale, offset = _floats(ranges[0], site + 1)[site], _floats(ranges[1], site + 1)[site]
-        skip = 4 * row * width
-        grad, source, result = tensors[0] + skip, tensors[1] + skip, tensors[2] + 4 * start + skip
-        x, y = _floats(source if job == FORWARD else grad, width), _floats(result, width)
-        if job == OBSERVE:
-            extrema(source, width, multiplier, ranges[2:], site)
-        elif multiplier == 0:
-            for i in range(width):
-                y[i] = x[i]
-        elif job == FORWARD and abs(multiplier) == 1:  # spares a division
-            for i in range(width):
-                y[i] = _encode(x[i] * multiplier, scale, offset, grid)[0] * scale * multiplier
-        elif job == FORWARD:
-            for i in range(width):
-                y[i] = _encode(x[i] * multiplier, scale, offset, grid)[0] * scale / multiplier
-        elif not sums:
-            given = _floats(source, width)
-            for i in range(width):
-                value = x[i]
-                y[i] = value if _encode(given[i] * multiplier, scale, offset, grid)[2] else _ZERO
-        else:
-            amounts = _differentiate((grad, source, result), width, multiplier, scale, offset, grid, (-np.inf, np.inf))
-            _learn(gradients, site, sums, amounts)
+@compiled
+def checksum(address: int, size: int) -> Any:
+    """Of `size` bytes. Each word is scrambled with its place, so that neither a swap nor opposite changes cancel."""
+    words, total = carray(pointer(address), size // 4, np.uint32), np.uint64(0)
+    for i in range(len(words)):
+        mixed = np.uint64(np.uint32(words[i] ^ np.uint32(np.uint32(i) * np.uint32(0x9E3779B1)))) * np.uint64(0x85EBCA6B)
+        total += mixed ^ (mixed >> np.uint64(29))
+    for byte in carray(pointer(address + 4 * len(words)), size % 4, np.uint8):
+        total = total * np.uint64(257) + np.uint64(byte)
+    return total
 
 
-@_compiled
+@inlined
+def _do_row(job: Any, row: int, source: int, result: int, grad: int) -> Any:
+    width, channel = job.width, row // job.rows_per_channel
+    multiplier = floats(job.multipliers, channel + 1)[channel] if job.multipliers else _ONE
+    scale, offset, grid = _grid(job, job.site + row * job.range_step)
+    x, y, given = floats(source, width), floats(result, width), floats(grad, width)
+    first, second, events = _ZERO, _ZERO, _ZERO
+    if job.option == OBSERVE:
+        first, second, events = _extrema(source, width, multiplier)
+    elif multiplier == 0:
+        _copy(x if job.option == FORWARD else given, y)
+    elif job.option == FORWARD and abs(multiplier) == 1:  # spares a division
+        for i in range(width):
+            y[i] = _encode(x[i] * multiplier, scale, offset, grid)[0] * scale * multiplier
+    elif job.option == FORWARD:
+        for i in range(width):
+            y[i] = _encode(x[i] * multiplier, scale, offset, grid)[0] * scale / multiplier
+    elif job.gathers == NOTHING:
+        for i in range(width):
+            value = given[i]
+            y[i] = value if _encode(x[i] * multiplier, scale, offset, grid)[2] else _ZERO
+    else:
+        first, second = _differentiate((source, result, grad), width, multiplier, scale, offset, grid, (-_INF, _INF))
+    return first, second, events
+
+
+@compiled
+def _move_row(address: int, packed: Any, across: int, run: int, gathering: bool) -> None:
+    """Between a row whose runs lie apart, and an array."""
+    spread = floats(address, len(packed) * across)
+    for inner in range(run):
+        for outer in range(len(packed) // run):
+            here, there = np.uint64(outer * run + inner), np.uint64(outer * run * across + inner)
+            if gathering:
+                packed[here] = spread[there]
+            else:
+                spread[there] = packed[here]
+
+
+@loop
+def weight(address: int, results: int, part: int) -> None:
+    """Rows of the weight x, with its gradient z, to y. The option says what to do."""
+    job = job_at(address)
+    width, across, run = job.width, job.across, job.run
+    packed = np.empty((3, width if across > 1 else 0), np.float32)
+    first, second, events = (np.inf, -np.inf, _ZERO) if job.option == OBSERVE else (0.0, 0.0, _ZERO)
+    for row in _rows(job, part):
+        skip = 4 * (row // across * across * width + row % across * run)
+        source, result, grad = job.x + skip, job.y + skip, job.z + skip
+        if across > 1:
+            _move_row(source, packed[0], across, run, True)
+            if job.option == BACKWARD:
+                _move_row(grad, packed[2], across, run, True)
+            source = np.int64(packed.ctypes.data)
+            result, grad = source + 4 * width, source + 8 * width
+        a, b, c = _do_row(job, row, source, result, grad)
+        if across > 1 and job.option != OBSERVE:
+            _move_row(job.y + skip, packed[1], across, run, False)
+        if job.range_step:
+            merge(job, job.site + row, a, b, c)
+        first, second = (min(first, a), max(second, b)) if job.option == OBSERVE else (first + a, second + b)
+        events += c
+    _give(results, first, second, events)
+
+
+@compiled
 def bias(entry: Any, address: int, out_address: int, scale_address: int) -> None:
     start, size, first_range, range_step, input_scale_address = entry
-    x, y = _floats(address, size), _floats(out_address + 4 * start, size)
-    scales = _floats(scale_address + 4 * first_range, size)
+    x, y = floats(address, size), floats(out_address + 4 * start, size)
+    scales = floats(scale_address + 4 * first_range, size)
     for i in range(size):
-        scale = np.float64(_floats(input_scale_address, 1)[0] * scales[i * range_step])
+        scale = np.float64(floats(input_scale_address, 1)[0] * scales[i * range_step])
         y[i] = np.rint(x[i] / scale) * scale

@@ -41,7 +41,7 @@ def _span(
     grid: tl.tuple,
     row: tl.tensor,
     exists: tl.tensor,
-    width: tl.tensor,
+    layout: tl.tuple,
     JOB: tl.constexpr,
     SCALED: tl.constexpr,
     QMIN: tl.constexpr,
@@ -49,22 +49,41 @@ def _span(
     SHIFT: tl.constexpr,
     COLUMNS: tl.constexpr,
     ALIGNED: tl.constexpr,
+    STRIDED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Do the job on whole rows. Returns, for each: its extrema and if all is finite, or its parameters' gradients."""
     weight_ptr, grad_ptr, out_ptr = tensors
     scale, offset, multiplier = grid
-    if ALIGNED:
-        width = width // 8 * 8  # tells the compiler
+    width, across, run = layout
+    if STRIDED and ALIGNED:  # so runs are single elements, and neighbouring rows are neighbours
+        across = across // 8 * 8  # tells the compiler
+        origin = row // across * across * (width - 1) + row
+    elif STRIDED:
+        origin = row // across * across * (width - run) + row * run
+    else:
+        if ALIGNED:
+            width = width // 8 * 8
+        origin = row * width
     first = tl.full((row.shape[0], COLUMNS), float("inf") if JOB == "observe" else 0.0, tl.float32)
     second, third = -first, tl.zeros_like(first)
     discarded, divisor = multiplier == 0, tl.where(multiplier == 0, 1.0, multiplier)
     start = 0
     while start < width:
         column = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
-        index, valid = row * width + column, exists & (column < width)
+        if STRIDED and ALIGNED:
+            index = origin + column * across
+        elif STRIDED:
+            index = origin + column // run.to(tl.int32) * (across - 1) * run + column
+        else:
+            index = origin + column
+        valid = exists & (column < width)
         weights, grads = weight_ptr + index, grad_ptr + index
         outputs = out_ptr + index
-        if ALIGNED:
+        if STRIDED and ALIGNED:
+            weights = tl.max_contiguous(tl.multiple_of(weights, (16, 16)), (8, 1))
+            grads = tl.max_contiguous(tl.multiple_of(grads, (16, 16)), (8, 1))
+            outputs = tl.max_contiguous(tl.multiple_of(outputs, (16, 16)), (8, 1))
+        elif ALIGNED:
             weights, grads = tl.multiple_of(weights, (16, 16)), tl.multiple_of(grads, (16, 16))
             outputs = tl.multiple_of(outputs, (16, 16))
         weight = tl.load(weights, valid, other=0).to(tl.float32)
@@ -110,6 +129,7 @@ def _weights(
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
     SCALED: tl.constexpr,
+    STRIDED: tl.constexpr,
     QMIN: tl.constexpr,
     QMAX: tl.constexpr,
     SHIFT: tl.constexpr,
@@ -126,6 +146,7 @@ def _weights(
     start, rows, width, first_range = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
     range_step, first_multiplier = tl.load(entry + 4), tl.load(entry + 5)
     rows_per_channel, first_tile = tl.load(entry + 6), tl.load(entry + 7)
+    across, run = tl.load(entry + 8), tl.load(entry + 9)
 
     row = (tl.program_id(0) - first_tile) * ROWS + tl.arange(0, ROWS)[:, None]
     exists, site = row < rows, first_range + row * range_step
@@ -135,11 +156,15 @@ def _weights(
         multiplier = tl.load(multiplier_ptr + channel, exists & (first_multiplier >= 0), other=1.0)
     grid = tl.load(scale_ptr + site, exists, other=1.0), tl.load(offset_ptr + site, exists, other=0.0), multiplier
     tensors = weight_address.to(tl.pointer_type(WEIGHT)), grad_address.to(tl.pointer_type(GRAD)), out_ptr + start
-    if ((weight_address | grad_address) & 15 | width & 7) == 0:
-        first, second, finite = _span(tensors, grid, row, exists, width, JOB, SCALED, QMIN, QMAX, SHIFT, COLUMNS, True)
+    layout = width, across, run
+    if ((weight_address | grad_address) & 15 | (across & 7 | run - 1 if STRIDED else width & 7)) == 0:
+        whole = row < rows // 8 * 8 if STRIDED else exists
+        first, second, finite = _span(
+            tensors, grid, row, whole, layout, JOB, SCALED, QMIN, QMAX, SHIFT, COLUMNS, True, STRIDED
+        )
     else:
         first, second, finite = _span(
-            tensors, grid, row, exists, width, JOB, SCALED, QMIN, QMAX, SHIFT, COLUMNS // 8, False
+            tensors, grid, row, exists, layout, JOB, SCALED, QMIN, QMAX, SHIFT, COLUMNS // 8, False, STRIDED
         )
 
     if JOB == "observe":
@@ -184,6 +209,7 @@ def weights(
         WEIGHT=_DTYPES[table.dtype],
         GRAD=_DTYPES[grad_dtype],
         SCALED=table.is_scaled,
+        STRIDED=table.is_strided,
         QMIN=spec.qmin,
         QMAX=spec.qmax,
         SHIFT=spec.zero_point_shift,
