@@ -180,6 +180,21 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
+is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def mark(tensor: Tensor) -> bool:
+    """Make the tensor's memory copy-on-write, with nobody to share it. False if it is not PyTorch's own.
+
+    Whatever next asks for a pointer to write through, by any alias, takes the mark off again, and nothing is copied.
+    """
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
 def references(tensor: Tensor) -> tuple[int, ...]:
     """All counts of who can reach a strided tensor's memory, Python's first. Others' memory is not resizable."""
     storage, base = tensor.untyped_storage(), tensor._base

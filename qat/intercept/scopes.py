@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import cache, partial, wraps
 from typing import Any, ClassVar
 
@@ -65,6 +65,9 @@ class Call(TorchFunctionMode):
     replay: Callable[[Call, Scope, tuple[Any, ...], dict[str, Any]], Any] | None = None
     # Told of each module that runs inside the outermost one: its scope, its parent's, and the line that calls it.
     note_call: Callable[[Scope, Scope, expressions.Caller], None] | None = None
+    # A call that rests is off PyTorch's stack of modes, and so sees no ops, except in the modules at `wakes_in`.
+    rests = False
+    wakes_in: Container[str] = ()
 
     def __init__(self, owner: Any, scope: Scope | None) -> None:
         self.owner = owner
@@ -94,7 +97,7 @@ class Call(TorchFunctionMode):
     def again(self) -> Call:
         """A mode that meets the coming ops as this one is about to, for activation checkpointing."""
         twin = copy.copy(self)
-        twin.counts = dict(self.counts)
+        twin.counts, twin.rests = dict(self.counts), False
         return twin
 
     def count(self, key: Any) -> int:
@@ -108,7 +111,7 @@ def current_call() -> Call | None:
         mode = torch_private.mode_at(index)
         if isinstance(mode, Call):
             return mode
-    return None
+    return None if torch.compiler.is_dynamo_compiling() else _thread.resting
 
 
 def _shortcut(call: Call, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -137,9 +140,28 @@ def _run(scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
             outer.scope = scope
             if scope.frozen_norm is not None and scope.frozen_norm.takes(args, kwargs):
                 return scope.frozen_norm.run(scope.module, args[0])
+            if outer.rests and scope.path in outer.wakes_in:
+                return _awake(outer, scope, args, kwargs)
         return scope.forward(args, kwargs)
     finally:
         outer.scope, outer.label = parent, label
+
+
+def _resting(call: Call, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    before, _thread.resting = _thread.resting, call
+    try:
+        return scope.forward(args, kwargs)
+    finally:
+        _thread.resting = before
+
+
+def _awake(call: Call, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call.rests = False
+    try:
+        with call:
+            return scope.forward(args, kwargs)
+    finally:
+        call.rests = True
 
 
 @torch_private.only_inlined
@@ -192,6 +214,8 @@ def _run_outermost(scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     call.enter(args, kwargs)
     if call.replay is not None:
         result = call.replay(call, scope, args, kwargs)
+    elif call.rests:
+        result = _resting(call, scope, args, kwargs)
     else:
         with call:
             result = scope.forward(args, kwargs)
@@ -295,14 +319,20 @@ def _batch_norm_module(input: Tensor, module: nn.Module) -> Tensor:
 
 _synchronized_batch_norm = as_one_op(_batch_norm_module, ops.Op("batch_norm", ("input",)))
 
-_thread = threading.local()
+
+class _Thread(threading.local):
+    recomputing = False
+    resting: Call | None = None
+
+
+_thread = _Thread()
 
 
 def recomputing() -> bool:
     """Whether activation checkpointing is running a forward again. Raises if it does so behind our back."""
     if torch.compiler.is_compiling():
         return False
-    if getattr(_thread, "recomputing", False):
+    if _thread.recomputing:
         return True
     if torch_private.in_backward():
         raise QatError(
@@ -317,7 +347,7 @@ def _rebind(function: Callable[..., Any]) -> Callable[..., Any]:
     start = None if call is None else call.again()
 
     def recompute(*args: Any, **kwargs: Any) -> Any:
-        before = getattr(_thread, "recomputing", False)
+        before = _thread.recomputing
         _thread.recomputing = True
         try:
             if start is None:

@@ -45,7 +45,7 @@ class RangeHistory(Method):
         self.steps = int(state)
 
     def after_step(self, simulation: Simulation) -> None:
-        if self.snapshots.is_cuda and torch.cuda.is_current_stream_capturing():
+        if simulation.quantizers.is_capturing():
             return  # each replay would write to the slot of the step that was captured
         spacing = _spacing(self.steps)
         slot, remainder = divmod(self.steps, spacing)

@@ -42,6 +42,13 @@ class RangeModule(nn.Module):
 
         return super()._apply(keep_dtype, recurse)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        with torch.inference_mode(False):  # a copy made in inference mode could never be updated outside it
+            for name, buffer in self.named_buffers(recurse=False):
+                if buffer.is_inference():
+                    setattr(self, name, buffer.clone())
+
 
 def integer_limits(dtype: torch.dtype) -> tuple[int, int]:
     """The least and greatest value of an integer dtype, torch's sub-byte and quantized ones included."""

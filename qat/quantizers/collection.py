@@ -17,6 +17,7 @@ from qat.observers.base import RangeModule
 from qat.planning.plan import Plan
 from qat.quantizers import distributed
 from qat.quantizers.launches import Launches
+from qat.quantizers.memo import Memo
 from qat.quantizers.ranges import Quantizer, RangeTable
 from qat.quantizers.weights import WeightQuantizer
 
@@ -64,7 +65,7 @@ class QuantizerSet(Sequence[Quantizer]):
         self.weights = [quantizer for quantizer in self if isinstance(quantizer, WeightQuantizer)]
         self.folded = [weight for weight in self.weights if weight.weight_plan.batch_norm is not None]
         self.state = State(self.tables, sum(weight.channel_count for weight in self.folded), device)
-        self.launches = Launches()
+        self.launches, self.memo = Launches(), Memo()
         self.saw_unknown = False  # a training pass has met a quantizer without a range
         self._unknown = {quantizer.table for quantizer in self if not quantizer.ready}
         self._waited = 0
@@ -87,6 +88,7 @@ class QuantizerSet(Sequence[Quantizer]):
 
     def bind(self, modules: dict[str, nn.Module]) -> None:
         self.launches = Launches()
+        self.memo.clear()
         for weight in self.weights:
             weight.bind(modules)
 
@@ -99,11 +101,16 @@ class QuantizerSet(Sequence[Quantizer]):
     def device(self) -> torch.device:
         return self.state.multipliers.device
 
+    def is_capturing(self) -> bool:
+        """Whether what runs now is being recorded in a CUDA graph."""
+        return self.state.multipliers.is_cuda and torch.cuda.is_current_stream_capturing()
+
     def to(self, device: torch.device) -> None:
         if device != self.device and device.type != "meta":
             with torch.inference_mode(False):
                 self.state.to(device)
                 self.launches = Launches()
+                self.memo.clear()
                 self._view_multipliers()
 
     @property
@@ -162,6 +169,8 @@ class QuantizerSet(Sequence[Quantizer]):
     @torch.no_grad()
     def step(self, frozen: bool, learning_rate: float, grad_scale: Tensor | float | None) -> None:
         """Move the ranges by what the passes since the last step saw. If `frozen`, set only the unknown ones."""
+        self.memo.clear()
+        self.memo.is_blind |= self.is_capturing()
         # Another rank may have met a new site, and all ranks must take the same path.
         starting = bool(self._unknown) and (self.saw_unknown or distributed.is_distributed())
         observed = [

@@ -144,6 +144,7 @@ class RangeTable(RangeModule):
             return False
         state = observer.min_val, observer.max_val, self.known, self.nonfinite_steps
         kernels.commit(self.operands, *state, getattr(observer, "momentum", None), restart)
+        torch.autograd.graph.increment_version([self.scale, self.offset])
         return True
 
     def discard_pending(self) -> None:

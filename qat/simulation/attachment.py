@@ -17,7 +17,7 @@ from qat.simulation import rerouting
 from qat.simulation.core import Simulation
 from qat.simulation.evaluation import Evaluation
 from qat.simulation.executor import Training
-from qat.simulation.shortcuts import DirectTraining
+from qat.simulation.shortcuts import DirectEvaluation, DirectTraining
 
 REPLAY = "_qat_replay"  # where a model keeps its CUDA graphs
 
@@ -78,21 +78,21 @@ def _begin(scope: scopes.Scope) -> scopes.Call | None:
             return Training(simulation, scope, observing)
         if observing:
             _watch(simulation, training=True)
+        simulation.quantizers.memo.clear()
         call = DirectTraining(simulation, scope, observing)
         call.replay = model.__dict__.get(REPLAY)
         return call
-    if not torch.compiler.is_compiling():
-        _watch(simulation, training=False)
-        if simulation.quantizers.stepped:
-            simulation.quantizers.log_nonfinite()
-    return Evaluation(simulation, scope)
+    if torch.compiler.is_compiling():
+        return Evaluation(simulation, scope)
+    _watch(simulation, training=False)
+    if simulation.quantizers.stepped:
+        simulation.quantizers.log_nonfinite()
+    return DirectEvaluation(simulation, scope)
 
 
 def _watch(simulation: Simulation, training: bool) -> None:
-    if simulation.watch.is_due(simulation.quantizers.tables, training):
-        is_capturing = simulation.quantizers.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if not is_capturing:
-            simulation.check_ranges(training)
+    if simulation.watch.is_due(simulation.quantizers.tables, training) and not simulation.quantizers.is_capturing():
+        simulation.check_ranges(training)
 
 
 def _move_along(

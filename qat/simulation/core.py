@@ -98,6 +98,7 @@ class Simulation:
         modules = dict(scopes.named_scopes(self.model))
         self.sites.bind(modules)
         self.quantizers.bind(modules)
+        self.weight_only_layers = _weight_only_layers(self.flow, self.plan, modules)
         self.fake_quantizers = [module for module in modules.values() if isinstance(module, FakeQuantize)]  # the user's
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -186,6 +187,14 @@ def _eval_only(flow: Dataflow, plan: Plan) -> frozenset[str]:
         for index, planned in enumerate(plan.quantizers if sites else ())  # a detector trains only with targets
         if index not in trained and planned.weight is None and planned.spec.scale is None and not planned.spec.dynamic
     )
+
+
+def _weight_only_layers(flow: Dataflow, plan: Plan, modules: dict[str, nn.Module]) -> frozenset[str]:
+    """The modules that quantize a weight, if that is all the plan does, and each of them has state of its own."""
+    if any(planned.weight is None or planned.weight.batch_norm is not None for planned in plan.quantizers):
+        return frozenset()
+    paths = frozenset(flow.nodes[site.node].path for site in plan.sites if site.weights)
+    return frozenset() if any(torch_private.is_stateless_leaf(modules[p]) for p in paths if p in modules) else paths
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -1,7 +1,7 @@
 """A layer as it is deployed: its codes, scales, integer bias, fused activation and grids.
 
-Eval mode, the exports and the report all read them here, which is why they agree. Nothing is kept between calls, since
-weights and ranges move at each step.
+Eval mode, the exports and the report all read them here, which is why they agree. Nothing is kept here, since weights
+and ranges move at each step.
 """
 
 from __future__ import annotations

@@ -47,12 +47,13 @@ class Evaluation(Executor):
         layer = site.folded_into
         if layer is None or layer.input_grid is None or "bias" not in op.names:
             return function(*args, **kwargs)
+        named = {**dict(zip(op.names, args, strict=False)), **kwargs}
+        named["bias"] = self.shift(layer, named.get("bias"), named["running_mean"].dtype)
+        return function(**named)
+
+    def shift(self, layer: Site, own: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """The bias with which the norm folded into `layer` gives that layer's rounded one."""
         deployed = DeployedLayer.of(layer)
         assert deployed.quantizer.norm is not None
         correction = deployed.rounded_bias() - deployed.quantizer.norm.fold_bias(deployed.own_bias)
-        named = {**dict(zip(op.names, args, strict=False)), **kwargs}
-        shift = named.get("bias")
-        named["bias"] = (
-            correction.to(named["running_mean"].dtype) if shift is None else shift + correction.to(shift.dtype)
-        )
-        return function(**named)
+        return correction.to(dtype) if own is None else own + correction.to(own.dtype)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -17,10 +18,12 @@ from qat.backends.operands import RELU, RELU6
 from qat.intercept import expressions
 from qat.intercept.scopes import Scope
 from qat.simulation.fast import FastTraining
+from qat.simulation.fast_evaluation import FastEvaluation
+from qat.simulation.fused_activations import FusedActivations
 from qat.simulation.sites import Site
 
 
-def _layer(call: FastTraining, site: Site, module: Any, x: Tensor) -> Tensor | None:
+def _layer(call: FusedActivations, site: Site, module: Any, x: Tensor) -> Tensor | None:
     own = torch_private.own_parameters(module)
     weight, bias = own.get("weight"), own.get("bias", ...)  # pruning takes them out of there
     is_conv = type(module) is nn.Conv2d
@@ -35,17 +38,38 @@ def _layer(call: FastTraining, site: Site, module: Any, x: Tensor) -> Tensor | N
         y = F.conv2d(operands[0], operands[1], bias, module.stride, module.padding, module.dilation, module.groups)
     else:
         y = F.linear(*operands)
-    return y if site.output is None else call.activation(site.output, y)
+    return _output(call, site, y)
 
 
-def _unary(call: FastTraining, site: Site, module: Any, x: Tensor) -> Tensor | None:
+def _output(call: FusedActivations, site: Site, y: Tensor) -> Tensor:
+    """Nothing else has `y`, so where no gradient is taken, it is quantized where it is."""
+    if site.output is None:
+        return y
+    result = None if torch.is_grad_enabled() else call.fused_activation(site.output, y, None, True)
+    return call.activation(site.output, y) if result is None else result
+
+
+def _deployed_norm(call: FastEvaluation, site: Site, module: Any, x: Tensor) -> Tensor | None:
+    if site.folded_into is None:
+        return _unary(call, site, module, x)
+    if module.training or x.ndim != 4 or site.inputs or site.weights or call.disabled:
+        return None
+    own = [torch_private.own_tensor(module, name) for name in ("running_mean", "running_var", "weight", "bias")]
+    kept = None if any(tensor is None for tensor in own) else call.norm(site, own)
+    if kept is None:
+        return None
+    mean, variance, weight, bias = kept
+    return _output(call, site, F.batch_norm(x, mean, variance, weight, bias, eps=module.eps))
+
+
+def _unary(call: FusedActivations, site: Site, module: Any, x: Tensor) -> Tensor | None:
     if site.inputs or site.weights:
         return None
     y = type(module).forward(module, x)
     return y if site.output is None else call.activation(site.output, y)
 
 
-def _clip(call: FastTraining, site: Site, module: Any, x: Tensor) -> Tensor | None:
+def _clip(call: FusedActivations, site: Site, module: Any, x: Tensor) -> Tensor | None:
     if site.inputs or site.output is None:
         return None
     if type(module) is nn.ReLU:
@@ -58,13 +82,13 @@ def _run(
     forward: Callable[..., Any],
     kind: str | None,
     run_site: Callable[..., Tensor | None],
-    call: FastTraining,
+    call: FusedActivations,
     scope: Scope,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Tensor | None:
     module, parent = scope.module, call.scope
-    if kwargs or len(args) != 1 or type(args[0]) is not Tensor or torch_private.mode_count() != 1:
+    if kwargs or len(args) != 1 or type(args[0]) is not Tensor or torch_private.mode_count() != (not call.rests):
         return None
     if call.owner is not scope.owner or parent is None or parent.is_loss or call.label:
         return None
@@ -72,7 +96,7 @@ def _run(
         return None
     table = call.simulation.sites
     with torch_private.without_modes():
-        if kind is None or (scope.path, kind) in table.passive:
+        if kind is None or (scope.path, kind) in call.passive:
             return forward(module, args[0])
         key = scope.path, kind, ""
         if not torch_private.own_parameters(module):
@@ -102,3 +126,9 @@ _STOCK: dict[type[nn.Module], tuple[str | None, Callable[..., Tensor | None]]] =
 
 class DirectTraining(FastTraining):
     shortcuts = {stock: partial(_run, stock.forward, *how) for stock, how in _STOCK.items()}  # noqa: RUF012
+
+
+class DirectEvaluation(FastEvaluation):
+    shortcuts = DirectTraining.shortcuts | {
+        nn.BatchNorm2d: partial(_run, nn.BatchNorm2d.forward, "batch_norm", _deployed_norm)
+    }

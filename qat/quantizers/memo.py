@@ -1,0 +1,75 @@
+"""What eval mode has computed from weights and ranges, kept for as long as those stay as they are."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qat import torch_private
+from qat.backends import stamps
+from qat.errors import ConfigError
+
+LIMIT = "QAT_EVAL_CACHE_MB"
+_DEFAULT_MB = "1024"
+
+
+class _Entry(NamedTuple):
+    stamps: list[stamps.Stamp | None]
+    results: tuple[Tensor, ...]
+    version: int  # of the first result, which an op may write to
+    size: int
+
+
+def _limit() -> float:
+    text = os.environ.get(LIMIT, _DEFAULT_MB)
+    try:
+        return float(text) * 2**20
+    except ValueError:
+        raise ConfigError(f"{LIMIT} is {text!r}. Give a number of megabytes, or inf.") from None
+
+
+class Memo:
+    def __init__(self) -> None:
+        self.is_blind = False  # a CUDA graph holds a step, and its replays write where no stamp shows it
+        self.calls = 0  # since it was last empty
+        self._entries: dict[Hashable, _Entry] = {}
+        self._ranges: Any = None
+        self._room = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Memo, ()
+
+    def clear(self) -> None:
+        self._entries, self._ranges, self.calls = {}, None, 0
+
+    def begin(self, ranges: Any) -> None:
+        """Start a call. `ranges` differs from the last call's if any range, or anything else of ours, has changed."""
+        if ranges != self._ranges:
+            self.clear()
+            self._ranges, self._room = ranges, _limit()
+        self.calls += 1
+
+    def recall(
+        self, key: Hashable, sources: Sequence[Tensor], size: int, compute: Callable[[], tuple[Tensor, ...]]
+    ) -> tuple[Tensor, ...] | None:
+        """What `compute` makes of the model's tensors `sources`. None if its `size` bytes cannot be kept."""
+        entry = self._entries.get(key)
+        if entry is None and size > self._room:
+            return None
+        now = list(map(stamps.stamp, sources))
+        if entry is not None and entry.stamps == now and entry.version == torch_private.version(entry.results[0]):
+            return entry.results
+        if None in now:
+            return None
+        with stamps.only_reading(sources), torch.inference_mode(False), torch.no_grad():
+            results = compute()
+            if sources[0].is_cuda:  # the next call may come on another stream
+                torch.cuda.current_stream(sources[0].device).synchronize()
+            replaced = self._entries.get(key)
+            self._entries[key] = _Entry(now, results, torch_private.version(results[0]), size)
+            self._room -= size - (0 if replaced is None else replaced.size)
+        return results
