@@ -1,4 +1,4 @@
-"""The kernel rows of speed.py: each kernel's speed as a share of a device copy's."""
+"""The kernel rows of speed_steps.py: each kernel's speed as a share of a device copy's."""
 
 import math
 import statistics
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from speed_models import PEERS, WORKLOADS
+from speed_report import table
 
 import qat
 from qat.backends import fused, quantize_dequantize
@@ -16,6 +17,12 @@ from qat.config import Spec
 from qat.simulation.core import simulation_of
 
 WIDTH = 4096
+_DTYPES = ("float32", "bfloat16", "float16")
+_IN_COPIES = {
+    "histogram": ("histogram", ("normal", "after ReLU")),
+    "masking": ("observing and saving a mask", ("plain", "ReLU")),
+    "zeroing": ("zeroing clamped gradients", ("none", "1%", "half")),
+}
 Case = tuple[str, float, Callable[[], Any], Callable[[], Any]]  # name, copies that it is due, what to time, set-up
 
 
@@ -105,7 +112,7 @@ def histogram_commit() -> Callable[[], float]:
     workload = WORKLOADS["ResNet-50"]
     x, config = workload.batch()[:8].clone(), qat.get_config("a8w8", overrides=["activation.observer=histogram"])
     model = qat.calibrate(qat.prepare(workload.model(), config, (x,)), [x])
-    (table,) = (table for table in simulation_of(model).quantizers.tables if not table.holds_weights)
+    (ranges,) = (own for own in simulation_of(model).quantizers.tables if not own.holds_weights)
 
     def observe() -> None:
         with torch.no_grad():
@@ -113,4 +120,17 @@ def histogram_commit() -> Callable[[], float]:
         torch.cuda.synchronize()
 
     observe()
-    return lambda: _milliseconds(table.commit, observe, 5)
+    return lambda: _milliseconds(ranges.commit, observe, 5)
+
+
+def report(shares: dict[str, float]) -> str:
+    rows = []
+    for job in sorted({key.split("|")[0] for key in shares if key.endswith("|group")}):
+        cells = ([shares[f"{job}|{dtype}|{size}"] for size in ("tensor", "channel", "group")] for dtype in _DTYPES)
+        rows.append([job, *(" / ".join(f"{100 * share:.0f}" for share in cell) for cell in cells)])
+    for job, (title, cases) in _IN_COPIES.items():
+        copies = (" / ".join(f"{shares[f'{job} copies|{dtype}|{case}']:.2f}" for case in cases) for dtype in _DTYPES)
+        rows.append([f"{title}, in copies: {' / '.join(cases)}", *copies])
+    rows.append(["a copy, TB/s", *(f"{shares[f'copy TB/s|{dtype}']:.2f}" for dtype in _DTYPES)])
+    ranges = f"Histogram ranges of ResNet-50: {shares['histogram ranges ms']:.0f} ms."
+    return table(["% of a copy: tensor / channel / group", *_DTYPES], rows) + "\n\n" + ranges

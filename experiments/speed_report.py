@@ -7,90 +7,71 @@ from typing import Any
 
 from qat.files import atomic_path
 
-TOOLS = ["qat", "qat, learned", "qat, switch", "qat, layers only", "torchao", "AIMET", "ModelOpt"]
-_COLOURS = dict(zip(TOOLS, ["#0b5cad", "#5aa2e0", "#2a9d8f", "#a9cdee", "#e9a23b", "#c8553d", "#8d8d8d"], strict=True))
-_DTYPES = ("float32", "bfloat16", "float16")
-_IN_COPIES = {
-    "histogram": ("histogram", ("normal", "after ReLU")),
-    "masking": ("observing and saving a mask", ("plain", "ReLU")),
-    "zeroing": ("zeroing clamped gradients", ("none", "1%", "half")),
+PEERS = ["torchao", "AIMET", "ModelOpt"]
+_COLOURS = {
+    "qat": "#0b5cad",
+    "qat, capture": "#2a9d8f",
+    "torchao": "#e9a23b",
+    "AIMET": "#c8553d",
+    "ModelOpt": "#8d8d8d",
+}
+# Each measure's title, and the unit of float's figure.
+_MEASURES = {
+    "step": ("training step", "ms", 1e-3),
+    "eval": ("eval pass", "ms", 1e-3),
+    "generate": ("`generate()`", "s", 1),
+    "start": ("to the end of the first step", "s", 1),
+    "fit": ("whole fit", "s", 1),
+    "memory": ("peak memory of the fit", "GiB", 2**30),
 }
 
+Row = dict[str, dict[str, Any]]
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+
+def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _runs(results: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    rows = results["rows"].items()
-    return {f"{name}, {mode}": row[mode] for name, row in rows for mode in ("eager", "captured") if mode in row}
+def _ratios(row: Row, measure: str) -> dict[str, float]:
+    plain = row.get("float", {}).get(measure)
+    return {tool: own[measure] / plain for tool, own in row.items() if plain and own.get(measure) and tool != "float"}
 
 
-def _ratio(cell: dict[str, Any] | None) -> str:
-    if cell is None or "error" in cell:
-        return "" if cell is None else "fails"
-    return "{:.2f} ({:.2f}–{:.2f})".format(cell["ratio"], *cell["quartiles"])
-
-
-def _memory(cell: dict[str, Any] | None, plain: dict[str, Any]) -> str:
-    if cell is None or "error" in cell:
-        return ""
-    return f"{cell['memory'] / plain['memory']:.2f} [{cell['sites']}]" if cell["memory"] else f"[{cell['sites']}]"
-
-
-def _kernels(shares: dict[str, float]) -> list[str]:
-    rows = []
-    for job in sorted({key.split("|")[0] for key in shares if key.endswith("|group")}):
-        cells = ([shares[f"{job}|{dtype}|{size}"] for size in ("tensor", "channel", "group")] for dtype in _DTYPES)
-        rows.append([job, *(" / ".join(f"{100 * share:.0f}" for share in cell) for cell in cells)])
-    for job, (title, cases) in _IN_COPIES.items():
-        copies = (" / ".join(f"{shares[f'{job} copies|{dtype}|{case}']:.2f}" for case in cases) for dtype in _DTYPES)
-        rows.append([f"{title}, in copies: {' / '.join(cases)}", *copies])
-    rows.append(["a copy, TB/s", *(f"{shares[f'copy TB/s|{dtype}']:.2f}" for dtype in _DTYPES)])
-    ranges = f"Histogram ranges of ResNet-50: {shares['histogram ranges ms']:.0f} ms."
-    return [_table(["% of a copy: tensor / channel / group", *_DTYPES], rows), ranges]
+def _cells(row: Row, measure: str) -> list[str]:
+    ratios = _ratios(row, measure)
+    best = min((tool for tool in PEERS if tool in ratios), key=ratios.__getitem__, default=None)
+    ours = [f"{ratios[tool]:.2f}" if tool in ratios else "" for tool in ("qat", "qat, capture")]
+    return [*ours, "" if best is None else f"{ratios[best]:.2f}, {best}"]
 
 
 def tables(results: dict[str, Any]) -> str:
-    runs, sized = _runs(results), [tool for tool in TOOLS if tool != "qat, switch"]
-    times = [
-        [name, f"{run['float']['ms']:.1f}", *(_ratio(run.get(tool)) for tool in TOOLS)] for name, run in runs.items()
-    ]
-    memory = []
-    for name, row in results["rows"].items():
-        if plain := row.get("eager", {}).get("float"):
-            size = f"{plain['memory'] / 2**30:.1f}" if plain["memory"] else ""
-            memory.append([name, size, *(_memory(row["eager"].get(tool), plain) for tool in sized)])
-    parts = [
-        ", ".join(f"{name} {value}" for name, value in results["machine"].items() if value),
-        _table(["time ratio (quartiles)", "float, ms", *TOOLS], times),
-        _table(["memory ratio [quantizers]", "float, GiB", *sized], memory),
-    ]
-    if "histogram ranges ms" in (shares := results["rows"].get("kernels", {})):
-        parts += _kernels(shares)
-    cells = {f"{name}, {tool}": cell for name, run in runs.items() for tool, cell in run.items()} | results["rows"]
-    parts.append("\n".join(f"- {name}: {cell['error']}" for name, cell in cells.items() if "error" in cell))
+    parts, rows = [", ".join(f"{name} {value}" for name, value in results["machine"].items() if value)], results["rows"]
+    for measure, (title, unit, size) in _MEASURES.items():
+        measured = [(name, row) for name, row in rows.items() if _ratios(row, measure)]
+        lines = [[name, f"{row['float'][measure] / size:.1f}", *_cells(row, measure)] for name, row in measured]
+        parts += [table([title, f"float, {unit}", "qat", "qat, capture", "best peer"], lines)] if lines else []
+    failed = [(name, tool, own["error"]) for name, row in rows.items() for tool, own in row.items() if "error" in own]
+    parts.append("\n".join(f"- {name}, {tool}: {error}" for name, tool, error in failed))
     return "\n\n".join(parts) + "\n"
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    runs = {name: run for name, run in _runs(results).items() if "blocks" not in name}
-    figure = Figure(figsize=(8, 1 + 0.75 * len(runs)), layout="constrained")
-    axes, bars = figure.subplots(), {}
-    for row, run in enumerate(runs.values()):
-        tools = [tool for tool in TOOLS if "ratio" in run.get(tool, {})]
-        for place, tool in enumerate(tools):
-            height = row + 0.17 * (place - (len(tools) - 1) / 2)
-            bars[tool] = axes.barh(height, run[tool]["ratio"], 0.16, color=_COLOURS[tool])
-            axes.bar_label(bars[tool], fmt="%.2f", padding=3, fontsize=7)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(runs)), list(runs))
-    axes.set(xlabel="time of a step, relative to float (lower is better)", ylim=(len(runs) - 0.4, -0.6))
-    axes.spines[["top", "right"]].set_visible(False)
-    shown = [tool for tool in TOOLS if tool in bars]
-    figure.legend([bars[tool] for tool in shown], shown, loc="outside upper center", ncols=4, frameon=False)
+    rows = {name: row for name, row in results["rows"].items() if "learned" not in name and "threads" not in name}
+    figure, bars = Figure(figsize=(9, 1 + 0.55 * len(rows)), layout="constrained"), {}
+    for axes, measure in zip(figure.subplots(1, 2, sharey=True), ("step", "eval"), strict=True):
+        for index, row in enumerate(rows.values()):
+            ratios = _ratios(row, measure)
+            for place, (tool, ratio) in enumerate(ratios.items()):
+                bars[tool] = axes.barh(index + 0.21 * (place - (len(ratios) - 1) / 2), ratio, 0.2, color=_COLOURS[tool])
+                axes.bar_label(bars[tool], fmt="%.2f", padding=3, fontsize=7)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_yticks(range(len(rows)), list(rows))
+        axes.set(xlabel=f"{_MEASURES[measure][0]}, relative to float", ylim=(len(rows) - 0.4, -0.6))
+        axes.spines[["top", "right"]].set_visible(False)
+    shown = [tool for tool in _COLOURS if tool in bars]
+    figure.legend([bars[tool] for tool in shown], shown, loc="outside upper center", ncols=5, frameon=False)
     figure.savefig(path, dpi=110)
 
 
