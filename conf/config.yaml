@@ -21,7 +21,7 @@ qat:
   steps: null
   lr: null # null is a tenth of the float rate
 
-capture: false # replay the QAT step from CUDA graphs
+capture: auto # replay the QAT step from CUDA graphs; auto does that for the built-in models on a single GPU
 
 metric: # null picks from what the module logs
   name: null

@@ -102,7 +102,6 @@ def measure(row: Row, tools: list[str], take_turn: Callable[[], Any]) -> dict[st
         row._replace(overrides=(*row.overrides, "schedule.calibration_batches=2")), "qat", small, Length(2, 2)
     )
     del warm
-    torch.cuda.empty_cache()
     take_turn()
     torch.set_num_threads(row.threads)
     run_fit(row, "float", pool, Length(1, 1))
@@ -135,6 +134,8 @@ def run_job(name: str, tools: list[str], ready: Any, turns: list[Any]) -> dict[s
 
         def take_turn() -> None:
             waited.append(True)
+            gc.collect()
+            torch.cuda.empty_cache()
             print(f"{name} ({', '.join(tools)}): ready", flush=True)
             ready.wait()
             for turn in turns:

@@ -249,3 +249,7 @@ def quantized_decomposed() -> Any:
 def is_sharding_op(function: Any) -> bool:
     """Whether this is one of the ops with which FSDP gathers parameters."""
     return str(getattr(function, "_qualified_op_name", None) or getattr(function, "_name", "")).startswith("fsdp::")
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules

@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 def try_model(job: Job) -> tuple[LightningDataModule, LightningModule, Headline, list[list[Call]]]:
     """Build everything and evaluate a few batches, so that mistakes show now. The batches become example inputs."""
     strategy = job.trainer().strategy
-    if job.settings["capture"] and (strategy.root_device.type != "cuda" or isinstance(strategy, ModelParallelStrategy)):
+    if job.settings["capture"] not in (False, "auto") and (
+        strategy.root_device.type != "cuda" or isinstance(strategy, ModelParallelStrategy)
+    ):
         raise ConfigError("capture=true replays CUDA graphs: it needs a GPU, and does not work with trainer=fsdp.")
     data = job.data()
     module = job.module(data)

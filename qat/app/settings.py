@@ -18,7 +18,8 @@ _TYPES = (
     (_Positive, "a whole number from 1 to 2^32 - 1", ("report_batches",)),
     (_Positive | None, "a whole number from 1 to 2^32 - 1", ("checkpoint_every_n_steps",)),
     (Annotated[FiniteFloat, Field(gt=0)] | None, "a number above 0", ("float.lr", "qat.lr")),
-    (Literal[True, False, 1, 0], "true or false", ("capture", "export_options.verify")),
+    (Literal[True, False, 1, 0], "true or false", ("export_options.verify",)),
+    (Literal[True, False, 1, 0, "auto"], "true or false, or auto", ("capture",)),
     (Literal["max", "min"] | None, "max or min", ("metric.mode",)),
     (str | None, "a name or null", ("float.checkpoint", "metric.name", "export", "ckpt_path", "cache_dir")),
 )

@@ -143,6 +143,8 @@ class Training:
 
         config = {"float": "float", "calibrated": _calibration_only(job.precision), "qat": job.precision}[phase]
         capture = phase == "qat" and job.settings["capture"]
+        if capture == "auto" and not str(job.settings["model"]["_target_"]).startswith("qat.tasks."):
+            capture = False  # the forward of a user's own model may have side effects, which a graph would leave out
         checkpoints = PhaseCheckpoint(job, phase, self.lineage)
         callbacks: list[Callback] = [qat.QuantizationAwareTraining(config, capture=capture)]
         callbacks += [checkpoints.divergence, checkpoints]

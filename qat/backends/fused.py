@@ -33,9 +33,39 @@ def kernels_for(x: Tensor) -> ModuleType | None:
     """The fused kernels of the current backend that can take `x`, if there are any."""
     if torch.compiler.is_compiling() or type(x) not in PLAIN_TYPES or not torch_private.is_stored(x):
         return None
-    if selection.name == "triton" or (selection.name == "auto" and x.is_cuda and cuda_has_triton()):
-        return _load("triton") if x.dtype in _DTYPES else None
-    return _load("cpu") if selection.name == "auto" and x.is_cpu and x.dtype == torch.float32 else None
+    family = _family(selection.name, x.is_cuda, x.is_cpu, x.dtype)
+    return None if family is None else _load(family)
+
+
+@torch_private.compile_time
+def _family(backend: str, is_cuda: bool, is_cpu: bool, dtype: torch.dtype) -> str | None:
+    if backend == "triton" or (backend == "auto" and is_cuda and cuda_has_triton()):
+        return "triton" if dtype in _DTYPES else None
+    return "cpu" if backend == "auto" and is_cpu and dtype == torch.float32 else None
+
+
+def traced_family(x: Tensor) -> str | None:
+    """The kernels behind the ops of `qat.backends.traced`, if torch.compile is tracing `x` and may use those ops."""
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting() and type(x) in PLAIN_TYPES:
+        return _family(selection.name, x.is_cuda, x.is_cpu, x.dtype)
+    return None
+
+
+def kernels_on(x: Tensor) -> ModuleType:
+    """For a tensor that `traced_family` has passed."""
+    return _load("triton" if x.is_cuda or selection.name == "triton" else "cpu")
+
+
+@functools.cache
+def spec_of(qmin: int, qmax: int, shift: float, mapping: Any = "affine", floor: float = 1e-6) -> Spec:
+    """As much of a spec as kernels read."""
+    return Spec(qmin, qmax, mapping, zero_point_shift=shift, scale_floor=floor)
+
+
+def token_width(block: tuple[int, ...] | None, x: Tensor, spec: Spec) -> int | None:
+    """The `width` with which `dynamic` gives these blocks their ranges, if it can."""
+    is_even = block is not None and not (block[-1] % 8 or x.shape[-1] % block[-1])
+    return block[-1] if block and is_even and spec.scale is None and supports(spec, False) else None
 
 
 def supports(spec: Spec, learning: bool) -> bool:
@@ -111,25 +141,26 @@ def activation(
     in_place: bool = False,
     learner: Tensor | None = None,
     shared: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Clip, observe and quantize a non-empty tensor with the range at `site`.
 
     With `learner`, a leaf that requires a gradient, the backward pass adds to `ranges.gradient` whenever it would reach
     that leaf. It then needs the input, and otherwise only a mask. Triton's kernels keep the rounding error in the
-    input's place: in two bytes for float32, and in one under autocast, whose gradients are no finer. `shared` is as
-    for `dynamic`.
+    input's place: in two bytes for float32, and in one under autocast, whose gradients are no finer. `shared` and
+    `dtype` are as for `dynamic`, without a learner.
     """
     warn_if_coarse(x.dtype, ranges.spec.qmin, ranges.spec.qmax)
     if not is_dense(x) or (in_place and x.is_leaf and x.requires_grad):
-        y = activation(kernels, x.clone(), ranges, site, clip, observe, False, learner, shared)
+        y = activation(kernels, x.clone(), ranges, site, clip, observe, False, learner, shared, dtype)
         return x.copy_(y) if in_place else y
     job = kernels, ranges, site, clip, observe, in_place
     if torch.is_grad_enabled():
         if learner is not None:
             return _learned(x, learner, job)
         if x.requires_grad:
-            return _masked(x, (*job, shared))
-    y = x if in_place else torch.empty_like(x)
+            return _masked(x, (*job, shared, dtype))
+    y = x if in_place else torch.empty_like(x, dtype=dtype)
     kernels.activation(x, y, ranges, site, clip, observe, "")
     if in_place:
         torch.autograd.graph.increment_version(x)
@@ -158,8 +189,8 @@ def _keep(ctx: Any, mask: Tensor, shared: bool) -> None:
 class _Masked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, job: tuple[Any, ...]) -> Tensor:
-        kernels, ranges, site, clip, observe, in_place, shared = job
-        y = x if in_place else torch.empty_like(x)
+        kernels, ranges, site, clip, observe, in_place, shared, dtype = job
+        y = x if in_place else torch.empty_like(x, dtype=dtype)
         _keep(ctx, kernels.activation(x, y, ranges, site, clip, observe, "mask"), shared)
         ctx.layout, ctx.stops_few = (kernels, x.stride(), x.dtype), clip is None
         if in_place:

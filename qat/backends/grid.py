@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qat.errors import ConfigError, QatWarning
+from qat.torch_private import compile_time
 
 BlockSize = Sequence[int] | None
 
@@ -16,6 +17,7 @@ _PRECISION = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24, torch.flo
 _WITHOUT_FLOAT64 = ("mps",)
 
 
+@compile_time
 def holds(dtype: torch.dtype, qmin: float, qmax: float) -> bool:
     """Whether a float dtype holds every code of the grid exactly."""
     return max(-qmin, qmax) <= 2 ** _PRECISION[dtype]

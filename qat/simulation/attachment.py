@@ -14,9 +14,9 @@ from qat.intercept import callers, frozen_norms, scopes
 from qat.intercept.dataflow import Dataflow
 from qat.observers.base import RangeModule
 from qat.simulation import rerouting
+from qat.simulation.compiled import CompiledEvaluation, CompiledTraining
 from qat.simulation.core import Simulation
-from qat.simulation.evaluation import Evaluation
-from qat.simulation.executor import Training
+from qat.simulation.fast import FloatTraining
 from qat.simulation.shortcuts import DirectEvaluation, DirectTraining
 
 REPLAY = "_qat_replay"  # where a model keeps its CUDA graphs
@@ -69,13 +69,19 @@ def _begin(scope: scopes.Scope) -> scopes.Call | None:
     model = simulation.model
     if simulation.executor is not None:
         return simulation.executor(scope)
-    if not simulation.enabled or scope.is_loss or (simulation.trains_in_float and model.training):
+    if not simulation.enabled or scope.is_loss:
         return None
+    if simulation.trains_in_float and model.training:
+        if REPLAY not in model.__dict__ or torch.compiler.is_compiling():
+            return None
+        in_float = FloatTraining(simulation, scope, not scopes.recomputing())
+        in_float.replay = model.__dict__[REPLAY]
+        return in_float
     # Lightning leaves a pretrained backbone in eval mode while it trains, and gradients tell the two apart.
     if scope.module.training or (model.training and torch.is_grad_enabled()):
         observing = not scopes.recomputing()
         if torch.compiler.is_compiling():
-            return Training(simulation, scope, observing)
+            return CompiledTraining(simulation, scope, observing)
         if observing:
             _watch(simulation, training=True)
         simulation.quantizers.memo.clear()
@@ -83,7 +89,7 @@ def _begin(scope: scopes.Scope) -> scopes.Call | None:
         call.replay = model.__dict__.get(REPLAY)
         return call
     if torch.compiler.is_compiling():
-        return Evaluation(simulation, scope)
+        return CompiledEvaluation(simulation, scope)
     _watch(simulation, training=False)
     if simulation.quantizers.stepped:
         simulation.quantizers.log_nonfinite()

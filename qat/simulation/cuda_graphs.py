@@ -31,11 +31,15 @@ __all__ = ["disable", "enable"]
 _WARM_UP = 2  # eager calls of one kind before it is captured
 _MEMORY = 16  # calls after which a kind that has not come back is forgotten
 _PATIENCE = 64  # eager calls in a row that earn a warning
+_MARGIN = 1.25  # of memory, for what the allocator cannot reuse
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
 
-def enable(model: nn.Module) -> None:
-    """Replay the model's quantized training passes from now on. It may be prepared before or after."""
+def enable(model: nn.Module, *, optional: bool = False) -> None:
+    """Replay the model's training passes from now on. It may be prepared before or after.
+
+    With `optional`, a module that cannot be captured, or whose graphs might not fit, runs eagerly after a warning.
+    """
     model = unwrapped(model)
     devices = {str(parameter.device) for parameter in model.parameters()}
     if len(devices) != 1 or not min(devices).startswith("cuda"):
@@ -43,7 +47,7 @@ def enable(model: nn.Module) -> None:
             f"Capture replays CUDA graphs, and needs the model on one GPU, but it is on: {', '.join(sorted(devices))}. "
             "Move it, or turn capture off."
         )
-    model.__dict__.setdefault(REPLAY, _Replay())
+    model.__dict__.setdefault(REPLAY, _Replay(optional)).optional = optional
 
 
 def disable(model: nn.Module) -> None:
@@ -71,7 +75,7 @@ class _Watch:
             tuple([buffer.data_ptr() for own in self.buffers for buffer in own.values() if buffer is not None]),
             tuple([get(attributes) for get, attributes in self.settings]),
             tuple([quantizer.ready for quantizer in simulation.quantizers]),
-            (simulation.frozen, simulation.disabled_names, backend_name("cuda")),
+            (simulation.frozen, simulation.trains_in_float, simulation.disabled_names, backend_name("cuda")),
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         )
 
@@ -215,7 +219,9 @@ class _Module:
         self.kinds.clear()
         warnings.warn(f"{self.name} runs without CUDA graphs: {reason}.", QatWarning, stacklevel=2)
 
-    def __call__(self, call: FastTraining, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self, call: FastTraining, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any], optional: bool
+    ) -> Any:
         leaves, structure = torch_private.tree_flatten((args, kwargs))
         if odd := _odd_one(leaves):
             self.refuse(f"it takes {odd}")
@@ -232,7 +238,11 @@ class _Module:
             return _eagerly(call, scope, *torch_private.tree_unflatten(filled, structure))
 
         if kind.graphs is None and kind.calls > _WARM_UP:
-            self._capture(kind, run, inputs)
+            if obstacle := self._capture(kind, run, inputs, optional):
+                self.refuse(obstacle)
+                call.restart(scope)
+                call.enter(args, kwargs)
+                return _eagerly(call, scope, args, kwargs)
             kind.launched = call.launched
         if kind.graphs is not None and kind.graphs.awaited() is None:
             self.last_replay = self.calls
@@ -265,19 +275,33 @@ class _Module:
         kind.calls += 1
         return kind
 
-    def _capture(self, kind: _Kind, run: Callable[[list[Tensor]], Any], inputs: list[Tensor]) -> None:
+    def _capture(self, kind: _Kind, run: Callable[[list[Tensor]], Any], inputs: list[Tensor], optional: bool) -> str:
+        """Returns what stood in the way of an optional capture, if anything."""
         # Each graph keeps a pass's worth of memory. One that this kind has displaced is from an earlier phase.
         self.kinds = {key: other for key, other in self.kinds.items() if other.last >= kind.first}
+        device = self.watch.simulation.quantizers.device
+        if optional and not _has_room(device):
+            return "the GPU may lack the memory for a graph beside the eager calls"
         try:
-            with torch.cuda.device(self.watch.simulation.quantizers.device):
+            with torch.cuda.device(device):
                 kind.graphs = _Graphs(run, inputs, self.watch)
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if optional:
+                return f"capturing it failed ({str(error).splitlines()[0]})"
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
             raise QatError(
                 f"{self.name} cannot be captured in a CUDA graph. Most often its forward reads a tensor on the host, "
                 "by .item(), an `if` or a boolean index, or copies one from there. Remove that, or turn capture off."
             ) from error
+        return ""
+
+
+def _has_room(device: torch.device) -> bool:
+    """Whether two more passes fit: the graph's, and an eager one."""
+    torch.cuda.empty_cache()
+    one_pass = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+    return 2 * _MARGIN * one_pass < torch.cuda.mem_get_info(device)[0]
 
 
 def _odd_one(leaves: Sequence[Any]) -> str:
@@ -297,12 +321,13 @@ def _eagerly(call: FastTraining, scope: Scope, args: tuple[Any, ...], kwargs: di
 
 
 class _Replay:
-    def __init__(self) -> None:
+    def __init__(self, optional: bool = False) -> None:
+        self.optional = optional
         self.launches: object = None  # a simulation makes new ones when its plan, its modules or its device change
         self.modules: dict[str, _Module] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Replay, ()  # a copy of the model captures graphs of its own
+        return _Replay, (self.optional,)  # a copy of the model captures graphs of its own
 
     def __call__(self, call: FastTraining, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         simulation = call.simulation
@@ -314,4 +339,4 @@ class _Replay:
         is_ordinary = torch.is_grad_enabled() and call.observing and simulation.quantizers.device.type == "cuda"
         if module.refused or not is_ordinary or torch.cuda.is_current_stream_capturing():
             return _eagerly(call, scope, args, kwargs)
-        return module(call, scope, args, kwargs)
+        return module(call, scope, args, kwargs, self.optional)

@@ -15,8 +15,8 @@ from qat.intercept.scopes import Call, Scope
 from qat.quantizers.launches import Group, Member
 from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer
+from qat.simulation.compiled import CompiledTraining
 from qat.simulation.core import Simulation
-from qat.simulation.executor import Training
 from qat.simulation.fused_activations import LAYERS, FusedActivations, layer_dtype
 from qat.simulation.sites import Site
 
@@ -32,11 +32,16 @@ class _Results(NamedTuple):
         return self.quantized[position] if is_current else None
 
 
-class FastTraining(FusedActivations, Training):
+class FastTraining(FusedActivations, CompiledTraining):
     def __init__(self, simulation: Simulation, scope: Scope, observing: bool) -> None:
         super().__init__(simulation, scope, observing)
-        self.path = scope.path
-        self.grouped = observing  # a recomputation has a backward pass of its own, so its weights go one by one
+        self.restart(scope)
+
+    def restart(self, scope: Scope) -> None:
+        """Be as before the call, also after a capture that has failed halfway."""
+        simulation, self.path = self.simulation, scope.path
+        self.counts, self.last_input = {}, None
+        self.grouped = self.observing  # a recomputation has a backward pass of its own, so its weights go one by one
         self.grids, self.passive = {}, simulation.sites.passive
         self.results: dict[tuple[Group, torch.dtype, bool], _Results] = {}
         self.launched: set[Group] = set()
@@ -119,3 +124,14 @@ class FastTraining(FusedActivations, Training):
         else:
             quantized = group.tensor_list.quantize(sources, grids.ranges.scale, dtype)
         return _Results(sources, [torch_private.version(source) for source in sources], quantized)
+
+
+class FloatTraining(FastTraining):
+    """Sees no op. It lets the passes that train in float until `schedule.compensate` be captured like any others."""
+
+    def restart(self, scope: Scope) -> None:
+        super().restart(scope)
+        self.scope = None
+
+    def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+        return result

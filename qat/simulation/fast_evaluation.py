@@ -15,6 +15,7 @@ from qat.backends.tensor_lists import WeightList
 from qat.intercept import ops
 from qat.intercept.scopes import Scope
 from qat.quantizers.weights import WeightQuantizer
+from qat.simulation.compiled import CompiledEvaluation
 from qat.simulation.core import Simulation
 from qat.simulation.evaluation import Evaluation
 from qat.simulation.fused_activations import LAYERS, FusedActivations, layer_dtype
@@ -24,7 +25,7 @@ _NORM = ("running_mean", "running_var", "weight", "bias")
 _WATCHFUL = 64  # one call in so many, and the first ones, see every op, and so notice a path that the plan lacks
 
 
-class FastEvaluation(FusedActivations, Evaluation):
+class FastEvaluation(FusedActivations, CompiledEvaluation):
     def __init__(self, simulation: Simulation, scope: Scope) -> None:
         super().__init__(simulation, scope)
         quantizers = simulation.quantizers

@@ -104,7 +104,7 @@ class FusedActivations(Executor):
         """Layers that read one tensor in turn, as attention's projections do, share its quantized values."""
         kernels = fused.kernels_for(x) if site.plan.kind in LAYERS and not quantizer.spec.learned else None
         if kernels is None:
-            return self.activation(quantizer, x)
+            return super().operand(site, quantizer, x)
         dtype, last = layer_dtype(x), self.last_input
         circumstances = quantizer, torch_private.version(x), dtype, torch.is_grad_enabled() and x.requires_grad
         # A recomputation may get two tensors where its first run had one. An inference tensor counts no versions.
@@ -114,7 +114,7 @@ class FusedActivations(Executor):
         if quantizer.table is None:
             result = self._dynamic(kernels, quantizer, x, dtype, shared)
         else:
-            result = self.fused_activation(quantizer, x, None, False, shared)
+            result = self.fused_activation(quantizer, x, None, False, shared, dtype)
         if shared and result is not None:
             self.last_input = _Input(x, circumstances, result)
         return super().activation(quantizer, x) if result is None else result
@@ -135,7 +135,13 @@ class FusedActivations(Executor):
         return self.grids.setdefault(table, grids if is_supported else None)
 
     def fused_activation(
-        self, quantizer: Quantizer, x: Tensor, clip: Clip, in_place: bool, shared: bool = False
+        self,
+        quantizer: Quantizer,
+        x: Tensor,
+        clip: Clip,
+        in_place: bool,
+        shared: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> Tensor | None:
         """Clip, observe and quantize in one pass; None if no kernel can, and then nothing was done."""
         kernels = fused.kernels_for(x)
@@ -152,16 +158,11 @@ class FusedActivations(Executor):
                 quantizer.observe(x)
             observe = False
         return fused.activation(
-            kernels, x, grids.ranges, quantizer.start, clip, observe, in_place, grids.learner, shared
+            kernels, x, grids.ranges, quantizer.start, clip, observe, in_place, grids.learner, shared, dtype
         )
 
     def _dynamic(
         self, kernels: ModuleType, quantizer: Quantizer, x: Tensor, dtype: torch.dtype, shared: bool
     ) -> Tensor | None:
-        spec = quantizer.spec
-        if not x.numel() or spec.scale is not None:
-            return None
-        block = quantizer.block_for(x)
-        if block is None or block[-1] % 8 or x.shape[-1] % block[-1] or not fused.supports(spec, False):
-            return None
-        return fused.dynamic(kernels, x, spec, block[-1], dtype, shared)
+        width = fused.token_width(quantizer.block_for(x), x, quantizer.spec) if x.numel() else None
+        return None if width is None else fused.dynamic(kernels, x, quantizer.spec, width, dtype, shared)

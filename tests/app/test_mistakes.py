@@ -44,7 +44,7 @@ from tests.app.running import SHORT, TINY, refused
         ("logger.nmae=x", "nmae"),
         ("qat.epochs=many", "qat.epochs"),
         ("seed=true", "seed must be a whole number from 0 to 2^32 - 1, not True"),
-        ("capture=no", "capture must be true or false, not 'no'"),
+        ("capture=no", "capture must be true or false, or auto, not 'no'"),
         ("qat.lr=-1", "qat.lr"),
         ("qat.epoch=1", "qat.epoch"),
         ("seed=${nothing}", "nothing"),

@@ -144,6 +144,66 @@ def test_a_forward_that_reads_the_device_raises_and_leaves_the_model_usable():
 
 
 @needs_gpu
+@pytest.mark.parametrize("obstacle", ["capturing it failed", "may lack the memory"])
+def test_an_optional_capture_gives_way_and_says_why(monkeypatch, replays, obstacle):
+    x = torch.randn(4, 8, device="cuda")
+    net = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), Branching(8, 8)).cuda()
+    eager = qat.calibrate(qat.prepare(net, "a4w4", (x,)), [x])
+    optional = copy.deepcopy(eager)
+    capture.enable(optional, optional=True)
+    if "memory" in obstacle:
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 0))
+    with pytest.warns(qat.QatWarning, match=obstacle):
+        for model in 5 * (eager, optional):
+            model(x).square().sum().backward()
+            qat.step(model)
+    assert not replays
+    torch.testing.assert_close(optional.state_dict(), eager.state_dict())
+    torch.testing.assert_close([p.grad for p in optional.parameters()], [p.grad for p in eager.parameters()])
+
+
+@needs_gpu
+def test_passes_that_train_in_float_are_replayed_in_float(replays):
+    x = torch.randn(4, 32, device="cuda")
+    plain = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4)).cuda()
+    model = qat.calibrate(qat.prepare(copy.deepcopy(plain), "w4g32", (x,)), [x])
+    quantized = model(x).detach()
+    capture.enable(model)
+    for in_float, expected in ((True, plain(x)), (False, quantized)):
+        simulation_of(model).trains_in_float = in_float
+        replays.clear()
+        for _ in range(4):
+            (y := model(x)).sum().backward()
+            assert torch.equal(y, expected)
+        assert len(replays) == 4
+
+
+@needs_gpu
+@pytest.mark.parametrize(("width", "switch", "told"), [(8, False, 1), (8192, False, 0), (8, "auto", 0)])
+def test_the_callback_says_once_that_the_host_is_the_bound(caplog, replays, width, switch, told):
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, width))
+
+        def training_step(self, x):
+            return self.net(x).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1e-4)
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(
+        devices=1, max_epochs=1, callbacks=[qat.QuantizationAwareTraining("a8w8", capture=switch)], **quiet
+    )
+    trainer.fit(Task(), torch.utils.data.DataLoader(torch.randn(60, width, 8), batch_size=None))
+    assert caplog.text.count("bound by the host") == told
+    assert bool(replays) == bool(switch)
+
+
+@needs_gpu
 def test_the_callbacks_switch_survives_the_schedule(replays):
     import lightning
 

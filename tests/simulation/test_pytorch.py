@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import qat
 from qat.simulation.core import simulation_of
 from tests import zoo
+from tests.backends.oracle import DEVICE
 from tests.tools import Apply, Residual, config, gradients, levels, quantize, ranges
 from tests.zoo import output, sqnr
 
@@ -218,6 +219,30 @@ def test_compiled_training_agrees_with_eager(backend, overrides):
         (expected, expected_scales), (found, scales) = train_step(model, 2 * x), train_step(compiled, 2 * x)
         torch.testing.assert_close(list(found.values()), list(expected.values()), atol=1e-4, rtol=1e-3)
         torch.testing.assert_close(scales, expected_scales, atol=0, rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", ["auto", "triton"])
+@pytest.mark.parametrize("precision", ["a8w8", "a8w4g32"])
+def test_compiled_passes_run_each_activation_as_one_op_with_the_values_of_eager(kernels, precision):
+    x = torch.randn(2, 4, 32, device=DEVICE)
+    net = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 32)).to(DEVICE)
+    model, graphs = qat.calibrate(qat.prepare(net, precision, (x,)), [x]), []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(copy.deepcopy(model), fullgraph=True, backend=backend)
+    with qat.set_backend(kernels):
+        for contrast in (2, 3):  # beyond the ranges, so that gradients are stopped and ranges move
+            (expected, expected_scales), (found, scales) = (train_step(m, contrast * x) for m in (model, compiled))
+            torch.testing.assert_close(list(found.values()), list(expected.values()))
+            torch.testing.assert_close(scales, expected_scales)
+        with torch.no_grad():
+            torch.testing.assert_close(compiled.eval()(x), model.eval()(x))
+    activations = len(simulation_of(model).quantizers) - 3
+    assert [code.count("qat.activation") + code.count("qat.dynamic") for code in graphs] == [activations] * 2
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from qat.backends.operands import BiasTable, Clip, Ranges, WeightTable
 from qat.config.schema import Spec
 
 SAVES_SLOPES = False
+MASKED_PER_BYTE = 1
 
 _MAPPINGS = {"affine": loops.AFFINE, "symmetric": loops.SYMMETRIC, "symmetric_no_clip": loops.NO_CLIP}
 _JOBS = {"forward": loops.FORWARD, "backward": loops.BACKWARD, "observe": loops.OBSERVE}

@@ -7,8 +7,10 @@ from qat.backends.triton.statistics import commit, observe
 from qat.backends.triton.weights import biases, tile_shape, weights
 
 SAVES_SLOPES = True
+MASKED_PER_BYTE = 8
 
 __all__ = [
+    "MASKED_PER_BYTE",
     "SAVES_SLOPES",
     "activation",
     "biases",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -21,6 +21,7 @@ from qat.simulation import cuda_graphs
 from qat.simulation.attachment import attach, detach
 from qat.simulation.core import simulation_of
 from qat.simulation.inputs import require_simulation
+from qat.training.pace import HostPace
 from qat.training.phases import Phases
 from qat.training.statistics import range_statistics
 
@@ -34,7 +35,8 @@ class QuantizationAwareTraining(Callback):
         calibration_data: Batches like the training data's, to calibrate on in its place. It also lets `validate`,
             `test` and `predict` calibrate a float model.
         requantize: Take only the weights of a checkpoint or model that has another precision, and calibrate anew.
-        capture: Replay the forward and backward passes as CUDA graphs.
+        capture: Replay the forward and backward passes as CUDA graphs. "auto" does so on a single GPU, for the modules
+            that allow it.
     """
 
     def __init__(
@@ -44,7 +46,7 @@ class QuantizationAwareTraining(Callback):
         include: str | Iterable[str] | None = None,
         calibration_data: Iterable[Any] | None = None,
         requantize: bool = False,
-        capture: bool = False,
+        capture: bool | Literal["auto"] = False,
     ) -> None:
         self.config = get_config(config)
         if include is not None:
@@ -69,6 +71,7 @@ class QuantizationAwareTraining(Callback):
         self._optimizer_stepped = False
         self._grad_scale: Tensor | None = None
         self._hold: compatibility.EarlyStoppingHold | None = None
+        self._pace: HostPace | None = None
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
 
     def _loop(self, trainer: Trainer, finished: int = 0, current: Any = None) -> LightningLoop:
@@ -79,7 +82,7 @@ class QuantizationAwareTraining(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not isinstance(trainer, self._trainers):
             raise QatError("Import pytorch_lightning before making QuantizationAwareTraining for its trainer.")
-        compatibility.check_strategy(trainer, self.capture)
+        compatibility.check_strategy(trainer, bool(self.capture) and self.capture != "auto")
         self._phases.config, self._phases.requantize = self.config, self.requantize
         if stage == "fit":
             # Another `fit` of the same pair, after raising the trainer's limits, goes on with the schedule.
@@ -128,8 +131,11 @@ class QuantizationAwareTraining(Callback):
         if not pl_module.automatic_optimization:
             # `global_step` misses the steps of `self.optimizers(use_pl_optimizer=False)`.
             self._hooks = [optimizer.register_step_post_hook(self._note_step) for optimizer in trainer.optimizers]
-        if self.capture:
-            cuda_graphs.enable(pl_module)
+        may_capture = compatibility.is_on_one_gpu(trainer)
+        if self.capture and (may_capture or self.capture != "auto"):
+            cuda_graphs.enable(pl_module, optional=self.capture == "auto")
+        elif may_capture and not private.is_compiled(pl_module):
+            self._pace = HostPace()
         if self.config.enabled and not self._phases.started:
             self._hold = compatibility.EarlyStoppingHold(trainer)
 
@@ -146,6 +152,12 @@ class QuantizationAwareTraining(Callback):
             self._hold.release()
             self._hold = None
             compatibility.forget_float_scores(trainer)
+        if self._pace is not None and self._phases.started:
+            self._pace.before_forward()
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._pace is not None and self._pace.after_backward():
+            self._pace = None
 
     def _note_step(self, *_: Any) -> None:
         self._optimizer_stepped = True

@@ -26,6 +26,10 @@ from qat.integrations.lightning.packages import is_a
 log = logging.getLogger(__name__)
 
 
+def is_on_one_gpu(trainer: Trainer) -> bool:
+    return is_a(trainer.strategy, strategies.SingleDeviceStrategy) and trainer.strategy.root_device.type == "cuda"
+
+
 def check_strategy(trainer: Trainer, capture: bool) -> None:
     strategy = trainer.strategy
     name = type(strategy).__name__

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from torch.nn import Module
 
+from qat import torch_private
 from qat.integrations.lightning.packages import in_both, is_a
 
 LOGGERS = "_loggers"  # the attribute behind `Trainer.loggers`
@@ -160,3 +161,8 @@ def _count_epochs(trainer: Trainer, started: int, finished: int) -> None:
     for tracker in (progress.total, progress.current):
         tracker.ready = tracker.started = started
         tracker.processed = tracker.completed = finished
+
+
+def is_compiled(module: LightningModule) -> bool:
+    """Whether torch.compile runs the module, or a part of it."""
+    return module._compiler_ctx is not None or any(map(torch_private.is_compiled, module.modules()))

@@ -28,7 +28,7 @@ def test_every_name_that_the_file_spells_exists():
             owners = [trainer, module, trainer.strategy, trainer.precision_plugin, trainer._logger_connector]
             owners += [trainer.fit_loop, loop, loop.val_loop, loop.batch_progress, loop.batch_progress.total]
             owners += [private.combined_train_loader(trainer), WeightAveraging(), wrapper, wrapper.dataset]
-            owners += [trainer._signal_connector]
+            owners += [trainer._signal_connector, private.torch_private]
             owners += [multiprocessing._MultiProcessingLauncher, multiprocessing._WorkerOutput, private.functools]
             found.update(*map(dir, owners))
             assert private.LOGGERS in vars(trainer)
