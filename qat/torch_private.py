@@ -181,6 +181,13 @@ def version(tensor: Tensor) -> int:
 
 
 is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+storage_address = torch._C._data_address  # type: ignore[attr-defined]  # unlike `data_ptr`, it leaves the mark on
+
+
+@compile_time
+def is_exporting() -> bool:
+    """The compiler of torch 2.11 takes `torch.compiler.is_exporting()` to be true, whatever it compiles for."""
+    return torch.compiler.is_exporting()
 
 
 def mark(tensor: Tensor) -> bool:

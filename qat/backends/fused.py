@@ -46,7 +46,7 @@ def _family(backend: str, is_cuda: bool, is_cpu: bool, dtype: torch.dtype) -> st
 
 def traced_family(x: Tensor) -> str | None:
     """The kernels behind the ops of `qat.backends.traced`, if torch.compile is tracing `x` and may use those ops."""
-    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting() and type(x) in PLAIN_TYPES:
+    if torch.compiler.is_dynamo_compiling() and not torch_private.is_exporting() and type(x) in PLAIN_TYPES:
         return _family(selection.name, x.is_cuda, x.is_cpu, x.dtype)
     return None
 

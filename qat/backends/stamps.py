@@ -2,18 +2,21 @@
 
 PyTorch's own memory is marked copy-on-write, which serves as a dirty bit. Other memory on the CPU, such as a NumPy
 array's or a mapped file's, can be written without PyTorch's knowing, so there the values are read again each time.
+On a GPU, fused optimizers and the `foreach` functions write past the mark, so there `Contents` reads them too.
 """
 
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
-from typing import Any
+from itertools import chain, count
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from qat import torch_private
 from qat.backends.fused import is_dense
+from qat.backends.registry import selection
 
 Stamp = tuple[Any, ...]
 
@@ -51,3 +54,45 @@ def only_reading(tensors: Sequence[Tensor]) -> Iterator[None]:
         yield
         for tensor in marked:
             torch_private.mark(tensor)
+
+
+class Contents(NamedTuple):
+    """Checksums of tensors on one device."""
+
+    tensors: list[Tensor]  # aliases, which keep the memory
+    addresses: list[int]
+    table: Tensor
+    sums: Tensor
+
+    @staticmethod
+    def of(tensors: Sequence[Tensor]) -> "Contents | None":
+        """None where stamps are enough."""
+        tensors = [tensor.detach() for tensor in tensors if tensor.numel()]
+        if not tensors or not (tensors[0].is_cuda or selection.name == "triton"):
+            return None
+        from qat.backends.triton.checksums import checksums, pieces
+
+        addresses, rows = list(map(torch_private.storage_address, tensors)), []
+        for tensor, address in zip(tensors, addresses, strict=True):
+            span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            rows += pieces(address + int(tensor.storage_offset()) * tensor.itemsize, span * tensor.itemsize)
+        table = torch.tensor(rows, device=tensors[0].device)
+        return Contents(tensors, addresses, table, checksums(table))
+
+    @staticmethod
+    def joined(parts: "Sequence[Contents]") -> "list[Contents]":
+        """One for each device."""
+        found = []
+        for device in {part.table.device for part in parts}:
+            tensors, addresses, tables, sums = zip(
+                *(part for part in parts if part.table.device == device), strict=True
+            )
+            found.append(Contents([*chain(*tensors)], [*chain(*addresses)], torch.cat(tables), torch.cat(sums)))
+        return found
+
+    def have_changed(self) -> bool:
+        """One launch, for which it waits."""
+        from qat.backends.triton.checksums import checksums
+
+        has_moved = list(map(torch_private.storage_address, self.tensors)) != self.addresses  # as FSDP frees memory
+        return has_moved or not torch.equal(checksums(self.table), self.sums)

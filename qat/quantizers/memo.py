@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ class _Entry(NamedTuple):
     results: tuple[Tensor, ...]
     version: int  # of the first result, which an op may write to
     size: int
+    contents: stamps.Contents | None
 
 
 def _limit() -> float:
@@ -39,19 +41,27 @@ class Memo:
         self._entries: dict[Hashable, _Entry] = {}
         self._ranges: Any = None
         self._room = 0.0
+        self._joined: tuple[list[_Entry], list[stamps.Contents]] = [], []  # entries, and all their contents
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memo, ()
 
     def clear(self) -> None:
-        self._entries, self._ranges, self.calls = {}, None, 0
+        self._entries, self._ranges, self._joined, self.calls = {}, None, ([], []), 0
 
     def begin(self, ranges: Any) -> None:
         """Start a call. `ranges` differs from the last call's if any range, or anything else of ours, has changed."""
-        if ranges != self._ranges:
+        if ranges != self._ranges or self._contents_have_changed():
             self.clear()
             self._ranges, self._room = ranges, _limit()
         self.calls += 1
+
+    def _contents_have_changed(self) -> bool:
+        entries, (known, contents) = list(self._entries.values()), self._joined
+        if len(entries) != len(known) or not all(map(operator.is_, entries, known)):
+            contents = stamps.Contents.joined([entry.contents for entry in entries if entry.contents is not None])
+            self._joined = entries, contents
+        return any(part.have_changed() for part in contents)
 
     def recall(
         self, key: Hashable, sources: Sequence[Tensor], size: int, compute: Callable[[], tuple[Tensor, ...]]
@@ -66,10 +76,10 @@ class Memo:
         if None in now:
             return None
         with stamps.only_reading(sources), torch.inference_mode(False), torch.no_grad():
-            results = compute()
+            results, contents = compute(), stamps.Contents.of(sources)
             if sources[0].is_cuda:  # the next call may come on another stream
                 torch.cuda.current_stream(sources[0].device).synchronize()
             replaced = self._entries.get(key)
-            self._entries[key] = _Entry(now, results, torch_private.version(results[0]), size)
+            self._entries[key] = _Entry(now, results, torch_private.version(results[0]), size, contents)
             self._room -= size - (0 if replaced is None else replaced.size)
         return results

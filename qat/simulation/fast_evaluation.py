@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qat import torch_private
 from qat.backends import fused
-from qat.backends.registry import selection
+from qat.backends.registry import cuda_has_triton, selection
 from qat.backends.tensor_lists import WeightList
 from qat.intercept import ops
 from qat.intercept.scopes import Scope
@@ -32,6 +32,7 @@ class FastEvaluation(FusedActivations, CompiledEvaluation):
         self.grids, self.memo = {}, quantizers.memo
         self.remembers = not (selection.name == "torch_builtins" or self.memo.is_blind or quantizers.is_capturing())
         self.remembers &= torch_private.is_stored(simulation.state.multipliers) and quantizers.device.type != "meta"
+        self.remembers &= quantizers.device.type != "cuda" or cuda_has_triton()  # which takes the checksums
         if self.remembers:
             versions = [(id(buffer), torch_private.version(buffer)) for buffer in simulation.state.buffers()]
             self.memo.begin((versions, [table.is_averaged for table in quantizers.tables]))

@@ -14,6 +14,7 @@ from qat.backends import fused, quantize_dequantize
 from qat.backends.operands import Bias, Ranges
 from qat.backends.tensor_lists import BiasList, WeightList, rows_of
 from qat.backends.triton import kernels
+from qat.backends.triton.checksums import checksums
 from qat.backends.triton.launch import Kernel
 from qat.config import Spec
 
@@ -56,6 +57,7 @@ def main():
     BiasList(kernels, [Bias(64, scale, 0, 1)], weight.dtype, weight.device).quantize([weight[0]], scale, x.dtype)
     fused.observe(x, *ranges[3:6], 0, torch.zeros(1, 2048))
     kernels.commit(ranges, *ranges[3:5], torch.zeros(64, dtype=torch.bool), ranges.scale, 0.05, False)
+    checksums(torch.zeros(1, 2, dtype=torch.int64))
     print(json.dumps(found))
 
 

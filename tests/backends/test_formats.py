@@ -101,6 +101,7 @@ def test_gptq_leaves_the_weights_on_its_elements():
 
 @pytest.mark.parametrize("name", ["model.onnx", "model.pte"])
 def test_a_file_of_integers_refuses_it(name, tmp_path):
+    pytest.importorskip("executorch" if name.endswith("pte") else "onnx")
     with pytest.raises(qat.QatError, match="only integers, not the number format 'e2m1'"):
         qat.export(calibrated(), tmp_path / name, X)
     assert not list(tmp_path.iterdir())

@@ -32,6 +32,7 @@ STREAMING = [
     "weights._weights observe",
     "weights._weights observe across",
     "statistics._observe",
+    "checksums._checksums",
 ]
 
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
+from qat.backends import stamps
 from qat.errors import ConfigError, QatWarning
 from qat.quantizers.memo import LIMIT
 from qat.simulation.core import simulation_of
@@ -110,6 +111,7 @@ CHANGES = {
     "eps": lambda model: lambda: setattr(model.stem[1], "eps", 1.0),
     "range": lambda model: lambda: qat.quantizers(model)["head.weight"].set(-0.05, 0.05),
     "calibration": lambda model: lambda: qat.calibrate(model, [images(8, model.head.weight.device) * 5]),
+    "foreach": lambda model: lambda: torch._foreach_mul_([model.head.weight.data], -1.0),
     "alias": through_an_old_alias,
     "numpy": through_numpy,
     "foreign": in_foreign_memory,
@@ -129,6 +131,20 @@ def test_every_change_is_noticed(change, device):
         make_change()
         after = model(x)
         assert torch.equal(after, reference(model, x)) and not torch.equal(after, before)
+
+
+@pytest.mark.parametrize("place", [0, 70_000, -1])
+@torch.no_grad()
+def test_checksums_notice_a_write_that_leaves_no_mark(place):
+    x = torch.randn(4, 300, device=DEVICE)
+    model = qat.calibrate(qat.prepare(nn.Sequential(nn.Linear(300, 301)).to(DEVICE), "a16w8", (x,)), [x]).eval()
+    weight = model[0].weight
+    with qat.set_backend("triton"):
+        before = [model(x) for _ in range(2)][-1]
+        with stamps.only_reading([weight]):  # as a fused optimizer writes on a GPU
+            weight.data.view(-1)[place].neg_()
+        after = model(x)
+    assert torch.equal(after, reference(model, x)) and not torch.equal(after, before)
 
 
 def test_gradients_reach_the_weights_after_calls_without_them():

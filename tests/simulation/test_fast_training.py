@@ -333,4 +333,5 @@ def test_an_input_that_is_written_through_data_between_two_layers_is_quantized_a
 def test_batched_gradients_are_those_taken_one_by_one(overrides):
     model, x = prepared(qat.get_config("a8w8", overrides=overrides)), images(2) * 1.5
     jacobian = torch.autograd.functional.jacobian
-    torch.testing.assert_close(jacobian(model, x, vectorize=True), jacobian(model, x))
+    with torch.backends.cudnn.flags(enabled=False):  # whose BatchNorm takes no batched gradients in channels-last
+        torch.testing.assert_close(jacobian(model, x, vectorize=True), jacobian(model, x))
