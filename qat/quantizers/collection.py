@@ -159,7 +159,7 @@ class QuantizerSet(Sequence[Quantizer]):
         for quantizer in filter(None, map(self.by_name.get, names)):
             if (table := quantizer.table) is not None and quantizer.ready:
                 states = [table.scale, table.offset, *(state for state, _ in table.observer.saved())]
-                states += [] if table.learner is None else [table.learner.exact_offset]
+                states += [table.learner.exact_offset] if table.learner and table.learner.is_affine else []
                 parts = [state.narrow(0, quantizer.start, quantizer.size) for state in states]
                 kept += [(part, part.clone()) for part in parts]
         yield

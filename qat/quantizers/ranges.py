@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -58,7 +59,19 @@ class RangeTable(RangeModule):
         self.register_buffer("offset", torch.full((size,), -spec.zero_point if self.is_fixed else 0, **options))
         self.register_buffer("known", torch.full((size,), self.is_fixed, device=device))
         self.register_buffer("nonfinite_steps", torch.zeros(size, **options))
+        for name, buffer in self._unsaved().items():
+            owner, _, leaf = name.rpartition(".")
+            self.get_submodule(owner).register_buffer(leaf, buffer, persistent=False)
+        self.register_load_state_dict_pre_hook(_restore_unsaved)
         self.make_views()
+
+    def _unsaved(self) -> dict[str, Tensor]:
+        """What resuming does not need. Weights in groups have millions of ranges, and are observed anew each time."""
+        if not self.holds_weights or self.is_fixed:
+            return {}
+        found = {"observer.min_val": self.observer.min_val, "observer.max_val": self.observer.max_val}
+        found |= {} if self.spec.mapping == "affine" else {"offset": self.offset}
+        return found if self.learner is None else found | {"nonfinite_steps": self.nonfinite_steps}
 
     def make_views(self) -> None:
         def views(flat: Tensor) -> list[Tensor]:
@@ -156,6 +169,22 @@ class RangeTable(RangeModule):
             if grad_scale is not None:
                 self.learner.gradient /= grad_scale
             self.learner.update(self.scale, self.offset, rate)
+
+
+def _restore_unsaved(table: RangeTable, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """From the stored grids, unless the checkpoint is of format 1, which holds these too."""
+    unsaved, scale, known = table._unsaved(), state.get(prefix + "scale"), state.get(prefix + "known")
+    stored = {name: state.pop(prefix + name) for name in unsaved if prefix + name in state}
+    if not unsaved or scale is None or known is None or not scale.shape == known.shape == table.scale.shape:
+        return  # loading says what does not fit
+    known, scale = known.bool(), scale.float()
+    offset = state.get(prefix + "offset", stored.get("offset"))
+    offset = -table.format.qparams(-scale, scale)[1] * known if offset is None else offset
+    low, high = table.format.limits(scale, offset)
+    derived = {"offset": offset, "nonfinite_steps": torch.zeros(())}
+    derived |= {"observer.min_val": low.where(known, math.inf), "observer.max_val": high.where(known, -math.inf)}
+    for name, buffer in unsaved.items():
+        buffer.copy_(stored.get(name, derived[name]))
 
 
 class Quantizer:

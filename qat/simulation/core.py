@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qat import torch_private
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
 from qat.fake_quantize import FakeQuantize

@@ -8,7 +8,7 @@ import logging
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.module import register_module_forward_hook
 
@@ -34,6 +35,14 @@ _MODULE_TABLES = frozenset(vars(nn.Module())) - {"_buffers"}
 _MOST_FETCHES = 64  # for a step that takes `dataloader_iter` and fetches by itself
 
 
+class _NeedsActivations(Exception):
+    pass
+
+
+def _miss(saved: None) -> Tensor:
+    raise _NeedsActivations
+
+
 class DryRun:
     """The `forward=` of `prepare` and `calibrate`: takes a batch as the loader yields it, and runs one step on it."""
 
@@ -45,16 +54,25 @@ class DryRun:
         # ones it writes itself, as it does to a moving-average teacher.
         self._written: dict[bool, list[Tensor]] = {}
         self.failures: dict[bool, Exception] = {}  # by the module's `training`
+        self._needs_activations = False
 
     def __call__(self, batch: Any) -> Any:
+        """Few steps differentiate by themselves, as for a gradient penalty. The others need save no activations."""
         if len(self.failures) == 2:  # so eval mode was not the cause
             raise self.failures[True]
+        if not self._needs_activations:
+            with suppress(_NeedsActivations):
+                return self._run(batch)
+            self._needs_activations, self._written = True, {}
+        return self._run(batch)
+
+    def _run(self, batch: Any) -> Any:
         module, index = self.trainer.lightning_module, self.indices.get(id(batch), 0)
         finished: set[nn.Module] = set()
         with (
-            # Steps may differentiate by themselves, as for a gradient penalty.
             torch.inference_mode(False),
             torch.enable_grad(),
+            nullcontext() if self._needs_activations else saved_tensors_hooks(_nothing, _miss),
             torch.compiler.set_stance("force_eager"),
             self._weights_kept(module),
             _attributes_kept(module),
@@ -68,6 +86,9 @@ class DryRun:
                 try:
                     return step(*_arguments(step, batch, index))
                 except Exception as error:
+                    is_hooked = not self._needs_activations
+                    if is_hooked and (isinstance(error, _NeedsActivations) or "saved tensor hooks" in str(error)):
+                        raise _NeedsActivations from error  # the second is torch.func's
                     self.failures[module.training] = error
                     is_fitting = self.trainer.state.fn == TrainerFn.FITTING
                     if module.training or not is_fitting or not _only_lacks_a_loss(error, finished):
