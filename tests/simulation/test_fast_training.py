@@ -81,10 +81,12 @@ def assert_same_training(model, backend, device, autocast=False):
             with torch.no_grad(), qat.set_backend(name):
                 each.head.weight *= 0.9
                 qat.step(each)
-        state = simulation_of(model).state
+        state, other = simulation_of(model).state, simulation_of(plain).state
         if not any(table.learner for table in state.tables):  # Adam makes whole steps of a gradient's rounding error
-            torch.testing.assert_close(state.state_dict(), simulation_of(plain).state.state_dict(), rtol=1e-5, atol=0)
+            torch.testing.assert_close(dict(state.named_buffers()), dict(other.named_buffers()), rtol=1e-5, atol=0)
         plain.load_state_dict(model.state_dict())
+        for own, theirs in zip(state.buffers(), other.buffers(), strict=True):  # also those that are not stored
+            theirs.copy_(own)
 
 
 CONFIGS = {
