@@ -18,6 +18,7 @@ class Methods:
     range_lr_decay: int = 0  # that step falls as 1 / sqrt(1 + steps / this); 0 keeps it constant
     equalize: bool = False  # cross-layer equalization, where weights are per tensor
     compensate: bool = False  # calibration rounds the weights in place, so that their errors cancel
+    compensate_ranges: bool = False  # before that, it searches their `mse` ranges again for the least output error
     correct_bias: bool = False  # calibration adds the mean error of each rounded weight to its integer bias
     reestimate_batchnorm: bool = False
     reestimate_batches: int = 32

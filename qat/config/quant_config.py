@@ -110,6 +110,7 @@ class QuantConfig:
         if _systematic_name(self) == _systematic_name(stored) and any(rule.match == _FORMER for rule in stored.rules):
             asked = (rule for rule in self.rules if not rule.optional)
             changes["rules"] = (*(rule for rule in stored.rules if rule.optional), *asked)
+            changes["methods"] = replace(changes.get("methods", self.methods), compensate_ranges=False)
             if self.weight and stored.weight and self.weight.mapping == "symmetric_signed":
                 changes["weight"] = replace(self.weight, mapping=stored.weight.mapping)
         if self.target != stored.target == self.target.as_in_format_1():

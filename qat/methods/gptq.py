@@ -23,6 +23,7 @@ from qat.intercept import ops
 from qat.intercept.dataflow import PARAMETER
 from qat.intercept.recording import untouched
 from qat.intercept.scopes import Scope, module_path
+from qat.observers.search import MSEObserver
 from qat.quantizers import distributed
 from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.core import Method, Simulation
@@ -32,7 +33,9 @@ from qat.simulation.sites import Site
 
 logger = logging.getLogger("qat")
 
-_DAMPING = 0.05  # of the inputs' mean power: keeps a few batches from being taken for all there is
+# Shares of the inputs' mean power, and of each one's own. They keep a few batches from being taken for all there is.
+_DAMPING = 0.05, 0.0
+_DAMPING_FOR_RANGES = 0.005, 0.1  # one huge input makes the mean, and would hide the differences among the others
 _GRAM_ELEMENTS = 2**28  # held at once; a larger model takes several passes over the batches
 _COLUMNS = 128  # whose corrections are found in one matrix product
 _STACK_ELEMENTS = 2**24  # of the weights, or of their Gram matrices, that are rounded side by side
@@ -68,7 +71,7 @@ class GPTQ(Method):
         for part in _parts(_candidates(simulation)):
             for stack in _stacks(_watch(simulation, part, runs)):
                 with torch.autocast(simulation.quantizers.device.type, enabled=False):
-                    _rewrite(stack)
+                    _rewrite(simulation, stack)
                 done.update(layer.quantizer for layer in stack)
         for table in self.tables:
             table.is_held = any(quantizer.table is table for quantizer in done)
@@ -234,32 +237,58 @@ def _by_input(layer: _ObservedWeight) -> list[Tensor]:
     return found
 
 
-def _rewrite(stack: list[_ObservedWeight]) -> None:
-    target, scale, offset = map(torch.cat, zip(*map(_by_input, stack), strict=True))
-    grams = torch.cat([layer.gram for layer in stack])
-    results = _round_in_turn(target, scale, offset, grams, stack[0].quantizer.format).chunk(len(stack))
-    for (quantizer, weight, _), rounded in zip(stack, results, strict=True):
-        axis = quantizer.weight_plan.layout.output_axes[0]
-        rounded = rounded.mT.reshape(weight.movedim(axis, 0).shape).movedim(0, axis)
-        weight.copy_(quantizer.unscaled(rounded, weight.float()))
-        distributed.take_from_first_rank([weight])
+def _as_weight(by_input: Tensor, layer: _ObservedWeight) -> Tensor:
+    """Undo `_by_input`."""
+    axis = layer.quantizer.weight_plan.layout.output_axes[0]
+    return by_input.mT.reshape(layer.weight.movedim(axis, 0).shape).movedim(0, axis)
 
 
-def _round_in_turn(weight: Tensor, scale: Tensor, offset: Tensor, gram: Tensor, format: NumberFormat) -> Tensor:
-    """Round one input's weights after the other's, the strongest input first.
+def _rewrite(simulation: Simulation, stack: list[_ObservedWeight]) -> None:
+    searches, grams = simulation.config.methods.compensate_ranges, torch.cat([layer.gram for layer in stack])
+    order, shares, costs = _factor(grams, *(_DAMPING_FOR_RANGES if searches else _DAMPING))
+    if searches:
+        _search_ranges(simulation, stack, costs.take_along_dim(order.argsort(1), 1))
+    parts = zip(*map(_by_input, stack), strict=True)
+    target, scale, offset = (torch.cat(part).take_along_dim(order, 1) for part in parts)
+    results = _round_in_turn(target, scale, offset, shares, stack[0].quantizer.format)
+    for layer, rounded in zip(stack, results.take_along_dim(order.argsort(1), 1).chunk(len(stack)), strict=True):
+        layer.weight.copy_(layer.quantizer.unscaled(_as_weight(rounded, layer), layer.weight.float()))
+        distributed.take_from_first_rank([layer.weight])
+
+
+def _search_ranges(simulation: Simulation, stack: list[_ObservedWeight], costs: Tensor) -> None:
+    """The ranges with the least error in the outputs. That in the weights would clip one that meets a huge input."""
+    table = stack[0].quantizer.table
+    if table is None or table.is_fixed or not isinstance(table.observer, MSEObserver):
+        return
+    for layer, own in zip(stack, costs.chunk(len(stack)), strict=True):
+        quantizer = layer.quantizer
+        if quantizer.name not in simulation.frozen_names:
+            spread = _as_weight(own.expand(-1, -1, layer.weight.numel() // own.numel()), layer)
+            table.observer.search(quantizer.scaled(layer.weight), spread, quantizer.block, quantizer.start)
+    distributed.reduce(table.observer.pending())
+    table.commit()
+
+
+def _factor(gram: Tensor, of_mean: float, of_own: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The order of the inputs, the strongest first; and in that order, Uᵀ and the diagonal of D.
 
     With gram = U·D·Uᵀ and U unit upper triangular, the squared error of the outputs is Σⱼ Dⱼ (eⱼ + Σᵢ₍ᵢ<ⱼ₎ Uᵢⱼ eᵢ)² for
-    the weights' errors e. So each term is least where weight j is rounded with the correction Σᵢ Uᵢⱼ eᵢ added.
+    the weights' errors e. So each term is least where weight j is rounded with the correction Σᵢ Uᵢⱼ eᵢ added, and the
+    error of that rounding costs Dⱼ.
     """
     power = gram.diagonal(dim1=1, dim2=2)
     gram = (gram / power.mean(1)[:, None, None]).nan_to_num(0, 0, 0)  # without any input, each takes its nearest code
-    gram.diagonal(dim1=1, dim2=2).add_(_DAMPING)
+    gram.diagonal(dim1=1, dim2=2).mul_(1 + of_own).add_(of_mean)
     order = power.argsort(dim=1, descending=True, stable=True)[:, :, None]
-    weight, scale, offset = (tensor.take_along_dim(order, 1) for tensor in (weight, scale, offset))
     backwards = order.flip(1)
     factor = torch.linalg.cholesky(gram.take_along_dim(backwards, 1).take_along_dim(backwards.mT, 2)).flip(1, 2)
-    shares = (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).mT  # of each earlier error in a weight's correction
+    roots = factor.diagonal(dim1=1, dim2=2)
+    return order, (factor / roots[:, None]).mT, roots[:, :, None].square()
 
+
+def _round_in_turn(weight: Tensor, scale: Tensor, offset: Tensor, shares: Tensor, format: NumberFormat) -> Tensor:
+    """Round one input's weights after the other's. `shares` are those of each earlier error in their corrections."""
     rounded, errors = torch.empty_like(weight), torch.zeros_like(weight)
     for start in range(0, weight.shape[1], _COLUMNS):
         block = slice(start, start + _COLUMNS)
@@ -268,4 +297,4 @@ def _round_in_turn(weight: Tensor, scale: Tensor, offset: Tensor, gram: Tensor, 
             wanted = wanted + (shares[:, j, None, start:j] @ errors[:, start:j])[:, 0]
             rounded[:, j] = format.reference(wanted, scale[:, j], offset[:, j])
             errors[:, j] = weight[:, j] - rounded[:, j]
-    return rounded.take_along_dim(order.argsort(1), 1)
+    return rounded

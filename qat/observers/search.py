@@ -20,12 +20,17 @@ _ELEMENTS_AT_ONCE = 2**22  # small tensors try many candidates in one launch; la
 
 
 def least_error_range(
-    lo: Tensor, hi: Tensor, format: NumberFormat, error: Callable[[Tensor, Tensor], Tensor], rounds: Rounds
+    lo: Tensor,
+    hi: Tensor,
+    format: NumberFormat,
+    error: Callable[[Tensor, Tensor], Tensor],
+    rounds: Rounds,
+    widens: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The part of each range [lo, hi] with the least `error(scale, zero_point)`, a function on [n, candidates].
 
     The first round starts at the whole range, and later rounds are centred on the best so far. So the result is never
-    worse than min-max.
+    worse than min-max. With `widens`, it may also reach beyond [lo, hi].
     """
     lo, hi = lo[:, None], hi[:, None]
     symmetric = format.mapping != "affine"
@@ -37,8 +42,7 @@ def least_error_range(
         return torch.where(octaves == 0, end, anchor + (end - anchor) * torch.exp2(-octaves))
 
     best_lo = best_hi = torch.zeros_like(lo)
-    # A signed scale puts one extreme on the last code. The other may need a grid that reaches beyond that.
-    widest = -1.0 if format.is_signed else 0.0
+    widest = -1.0 if widens else 0.0
     for index, (points, spacing) in enumerate(rounds):
         moves = (torch.arange(points, device=lo.device, dtype=lo.dtype) - (points // 2 if index else 0)) * spacing
         moves_lo, moves_hi = (moves, moves) if symmetric else torch.cartesian_prod(moves, moves).unbind(1)
@@ -56,8 +60,13 @@ class MSEObserver(MinMaxObserver):
     """
 
     def accumulate(self, x: Tensor, block_size: Sequence[int] | None = None, start: int = 0) -> None:
+        self.search(x, None, block_size, start)
+
+    def search(self, x: Tensor, costs: Tensor | None, block_size: Sequence[int] | None, start: int) -> None:
+        """`accumulate`, with each value's squared error multiplied by its cost, a tensor in the shape of `x`."""
         if x.numel() == 0:
             return
+        costs = None if costs is None else block_rows(costs, block_size)[:, None]
         lo, hi = (end.flatten() for end in block_extrema(x, block_size))
         rows = block_rows(x.detach(), block_size).float()[:, None]
         rows = rows.nan_to_num(torch.nan, torch.nan, torch.nan)  # nansum then leaves out all that is not finite
@@ -67,12 +76,15 @@ class MSEObserver(MinMaxObserver):
             errors = []
             for s, z in zip(scale[..., None].split(at_once, 1), zero_point[..., None].split(at_once, 1), strict=True):
                 codes = (rows / s).add_(z - self.format.shift)
-                errors.append(codes.sub_(self.format.nearest(codes)).square_().nansum(-1))
+                squares = codes.sub_(self.format.nearest(codes)).square_()
+                errors.append((squares if costs is None else squares.mul_(costs)).nansum(-1))
             return torch.cat(errors, 1) * (scale / scale[:, :1]).square()  # relative, so that it cannot overflow
 
         rounds = {"affine": _AFFINE_ROUNDS, "symmetric_signed": _SIGNED_ROUNDS}.get(
             self.format.mapping, _SYMMETRIC_ROUNDS
         )
-        best_lo, best_hi = least_error_range(lo, hi, self.format, error, rounds)
+        # Min-max leaves one extreme up to a step beyond the grid. With a signed scale or a high cost, that matters.
+        widens = self.format.is_signed or costs is not None
+        best_lo, best_hi = least_error_range(lo, hi, self.format, error, rounds, widens)
         seen = lo <= hi
         self._extend(best_lo.where(seen, lo), best_hi.where(seen, hi), block_nonfinite(x, block_size), start)

@@ -45,6 +45,20 @@ def test_the_codes_are_those_of_solving_anew_after_each_column(group):
     torch.testing.assert_close(layer.weight, one_at_a_time(before, torch.cat(batches), scale))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_searched_range_spares_the_weights_that_meet_a_huge_input(transposed):
+    layer = Product(lambda self, x: x @ self.weight if transposed else F.linear(x, self.weight))
+    layer.weight.data.uniform_(-1, 1).select(0 if transposed else 1, 3).uniform_(1, 2)  # the largest of their groups
+    *batches, x = torch.randn(5, 64, 16) * torch.where(torch.arange(16) == 3, 100, 1)
+    errors = []
+    for search in (False, True):
+        overrides = "weight.observer=mse", "weight.group_size=8", f"methods.compensate_ranges={search}"
+        model = calibrated(copy.deepcopy(layer), config(*overrides), batches)
+        errors.append(F.mse_loss(quantized := model(x), layer(x)))
+        torch.testing.assert_close(qat.remove(model)(x), quantized)
+    assert errors[1] < 0.1 * errors[0]
+
+
 def test_layers_of_one_shape_get_the_codes_that_each_would_get_alone():
     model, batches = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3))), correlated(64, 16)
     plain, x = copy.deepcopy(model).requires_grad_(False), torch.cat(batches)
