@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test quick lint
+export PATH := $(PATH):$(CURDIR)/.venv/llama.cpp/bin
+
+.PHONY: train test quick lint llama.cpp
 
 train: .venv/.train
 	$(BIN)/python train.py $(ARGS)
@@ -16,6 +18,12 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The tests of GGUF files run them in llama.cpp, and are skipped without it.
+llama.cpp: .venv/llama.cpp/bin/llama-debug
+
+.venv/llama.cpp/bin/llama-debug: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/llama.cpp --override-channels --channel conda-forge 'llama.cpp>=9222=cpu*'
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -30,6 +30,8 @@ def configure(speaking: bool = True) -> None:
     # Lightning greets at length for each Trainer, and a run makes ten.
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    for name in ("httpx", "httpx2", "gguf"):  # each request to the Hub, and each scratch file
+        logging.getLogger(name).setLevel(logging.WARNING)
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
     warnings.formatwarning = _format_warning

@@ -72,7 +72,9 @@ def _parquet_rows(path: Path, column: str) -> Iterator[Row]:
     pyarrow = import_extra("pyarrow.parquet")
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            for batch in file.iter_batches(1000, columns=[column] if column in file.schema_arrow.names else None):
+            names = file.schema_arrow.names
+            wanted = [name for name in names if name in (column, "tools")]  # a conversation's prompt lists its tools
+            for batch in file.iter_batches(1000, columns=wanted if column in names else None):
                 yield from batch.to_pylist()
     except (OSError, pyarrow.ArrowException) as error:
         raise ConfigError(f"cannot load {path} as Parquet: {error}") from None

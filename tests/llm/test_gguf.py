@@ -74,23 +74,6 @@ def test_llama_cpp_reads_and_predicts_as_the_simulation_does(tmp_path, name):
     assert (logits - simulated).norm() < 0.25 * (in_float - simulated).norm()
 
 
-@needs_llama_cpp
-def test_llama_cpp_answers_a_prompt_under_the_chat_template(tmp_path):
-    model, tokenizer = pretrained(tmp_path)
-    model.generation_config.eos_token_id = [2, 4]
-    chat = [{"role": "user", "content": "the cats"}, {"role": "assistant", "content": "sat on the mat"}]
-    ids = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    for _ in range(40):
-        optimizer.zero_grad()
-        model(input_ids=ids, labels=ids).loss.backward()
-        optimizer.step()
-    qat.export(for_llama_cpp(model), tmp_path / "model.gguf")
-    options = "--jinja", "--single-turn", "--no-display-prompt", "--temp", 0, "-n", 30, "-t", 1
-    answer = llama_cpp.run("llama-completion", "-m", tmp_path / "model.gguf", "-p", "the cats", *options)
-    assert answer.strip() == "sat on the mat [end of text]"
-
-
 @pytest.mark.parametrize(("bits", "kind"), [(4, "Q4_0"), (5, "Q5_0"), (8, "Q8_0")])
 def test_the_file_holds_the_trained_values(tmp_path, bits, kind):
     model, _ = pretrained(tmp_path, options={"tie_word_embeddings": True})

@@ -1,0 +1,118 @@
+"""How much of what llama-quantize loses does a trained GGUF file win back, and does llama.cpp run it as simulated?
+
+    python experiments/llama_cpp.py --float outputs/float --qat outputs/qat --text train.txt --test test.txt
+
+The folders are runs of `qat-train experiment=llm target=llama_cpp export=gguf`, one with `precision=float`. Needs
+llama.cpp's programs on the PATH.
+"""
+
+import argparse
+import json
+import math
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+import yaml
+
+import qat
+from qat.tasks.language import CausalLM
+
+# Each is llama-quantize's type, and whether it gets an importance matrix. The first is the baseline.
+RIVALS = (("Q4_0", False), ("Q4_0", True), ("IQ4_NL", True), ("Q4_K_M", False), ("Q4_K_M", True))
+
+
+def llama(program: str, *arguments: object) -> str:
+    command = [f"llama-{program}", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, text=True, errors="replace")
+    if done.returncode:
+        raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def in_llama_cpp(file: Path, given: argparse.Namespace) -> np.ndarray:
+    """The mean loss of each chunk. llama-perplexity prints that of all chunks so far."""
+    options = "-c", given.context, "-b", given.context, "--chunks", given.chunks, "-t", given.threads
+    printed = llama("perplexity", "-m", file, "-f", given.test, "--no-escape", *options)
+    means = np.log([float(value) for value in re.findall(r"\[\d+\]([\d.]+),", printed)])
+    return np.diff(means * np.arange(1, len(means) + 1), prepend=0)
+
+
+@torch.no_grad()
+def simulated(run: Path, given: argparse.Namespace) -> np.ndarray:
+    """The same for the checkpoint. llama-perplexity scores the second half of each chunk."""
+    name = yaml.safe_load((run / "config.yaml").read_text())["model"]["name"]
+    task = qat.load(CausalLM(name), run / "checkpoints" / "last.ckpt").eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = torch.tensor(tokenizer(given.test.read_text(encoding="utf-8"), verbose=False).input_ids)
+    rows = tokens[: min(given.chunks, len(tokens) // given.context) * given.context].view(-1, given.context)
+    if tokenizer("").input_ids:
+        rows[:, 0] = tokenizer.bos_token_id
+    half, losses = given.context // 2, []
+    for batch in rows.split(8):
+        logits = task.network(input_ids=batch, use_cache=False, logits_to_keep=half).logits
+        losses += [F.cross_entropy(own[:-1], row[1 - half :]).item() for own, row in zip(logits, batch, strict=True)]
+    return np.array(losses)
+
+
+def speeds(files: list[Path], threads: int, rounds: int = 3) -> np.ndarray:
+    """Tokens per second of each file, reading and writing. They take turns, and each one's best round counts."""
+    options = [part for file in files for part in ("-m", file)] + ["-p", 128, "-n", 32, "-r", 1, "-t", threads]
+    results = (json.loads(llama("bench", *options, "-o", "json")) for _ in range(rounds))
+    return np.max([[row["avg_ts"] for row in rows] for rows in results], 0).reshape(-1, 2)
+
+
+def won_back(ours: np.ndarray, in_float: np.ndarray, baseline: np.ndarray) -> str:
+    """With its standard error, from resampling the chunks."""
+    draws = np.random.default_rng(0).integers(len(ours), size=(1000, len(ours)))
+    draws[0] = np.arange(len(ours))
+    own, best, worst = (np.exp(losses[draws].mean(1)) for losses in (ours, in_float, baseline))
+    shares = 100 * (worst - own) / (worst - best)
+    return f"{shares[0]:.0f} ± {shares.std():.0f}%"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--float", type=Path, required=True, help="the folder of the float run")
+    parser.add_argument("--qat", type=Path, required=True, help="the folder of the quantized run")
+    parser.add_argument("--text", type=Path, required=True, help="the training text, for the importance matrix")
+    parser.add_argument("--test", type=Path, required=True, help="the text to measure on")
+    parser.add_argument("--context", type=int, default=256)
+    parser.add_argument("--chunks", type=int, default=96, help="of the test text")
+    parser.add_argument("--calibration-chunks", type=int, default=64)
+    parser.add_argument("--threads", type=int, default=1)
+    given = parser.parse_args()
+    torch.set_num_threads(given.threads)
+
+    source, trained = given.float / "model.gguf", given.qat / "model.gguf"
+    with tempfile.TemporaryDirectory() as folder:
+        matrix, files = Path(folder, "imatrix.gguf"), {"float": source}
+        options = "-c", given.context, "--chunks", given.calibration_chunks, "-t", given.threads, "--no-ppl"
+        llama("imatrix", "-m", source, "-f", given.text, "-o", matrix, *options)
+        for kind, is_weighted in RIVALS:
+            name = f"`llama-quantize {kind}`" + (", with an importance matrix" if is_weighted else "")
+            files[name] = Path(folder, f"{len(files)}.gguf")
+            llama("quantize", *(("--imatrix", matrix) if is_weighted else ()), source, files[name], kind, given.threads)
+        files["`qat`"] = trained
+
+        losses = [in_llama_cpp(file, given) for file in files.values()]
+        rates = speeds(list(files.values()), given.threads)
+        print("| file | MB | perplexity | won back | prompt, tokens/s | answer, tokens/s |\n|---|---|---|---|---|---|")
+        for (name, file), own, rate in zip(files.items(), losses, rates, strict=True):
+            figures = f"{file.stat().st_size / 1e6:.1f} | {math.exp(own.mean()):.2f} | {won_back(own, *losses[:2])}"
+            print(f"| {name} | {figures} | {rate[0]:.0f} | {rate[1]:.0f} |", flush=True)
+
+    expected = math.exp(simulated(given.qat, given).mean())
+    gap = math.exp(losses[-1].mean()) / expected - 1
+    print(f"\nThe simulation gives {expected:.3f}, and llama.cpp differs from it by {gap:+.2%}.\n")
+    options = "--jinja", "--single-turn", "--temp", 0, "-n", 40, "-t", given.threads
+    print(llama("completion", "-m", trained, "-p", "What is the capital of France?", *options))
+
+
+if __name__ == "__main__":
+    main()
