@@ -43,8 +43,11 @@ RATES = (5e-5, 1e-4, 2e-4, 4e-4, 8e-4)
 SEARCH_SEED, SEEDS = 0, (1, 2, 3)
 LEAST_GAIN = 0.002  # the share of the perplexity that a method must save to be worth its cost
 
+LIKE_TORCHAO = ("weight.mapping=symmetric", "methods.compensate_ranges=false")  # its scales are positive
+
 # Spelled out, so that the search does not depend on what the presets took from it.
 PLAIN = (
+    *LIKE_TORCHAO,
     "weight.observer=minmax",
     "weight.learned=false",
     "methods.range_lr_decay=0",
@@ -296,7 +299,7 @@ def main() -> None:
     parser.add_argument("--scored", type=int, help="score each seed on so many random sequences, not on all")
     parser.add_argument("--rates", "--lr", type=float, nargs="+", default=RATES, help="all take float's best one")
     parser.add_argument("--search", action="store_true", help="also try other settings of qat, on held-out text")
-    parser.add_argument("--overrides", nargs="+", default=[], help="of the presets")
+    parser.add_argument("--overrides", nargs="*", default=LIKE_TORCHAO, help="of the presets")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--workers", type=int, default=8, help="runs at once; each takes about 7 GB with distilgpt2")
     parser.add_argument("--results", type=Path, default=Path("outputs/language.jsonl"))

@@ -205,6 +205,12 @@ class _TrainerLoop(Loop):
                 "The evaluation needs ranges, and this model has none yet. Train it, qat.load a checkpoint, or give "
                 "data to calibrate on: QuantizationAwareTraining(config, calibration_data=batches)."
             )
+        data = self.trainer.train_dataset
+        if not isinstance(data, Sized) and iter(data) is iter(data):
+            raise QatError(
+                "The training data can be read only once, so calibration would take batches from training. Give it "
+                "others: QuantizationAwareTraining(config, calibration_data=batches)."
+            )
         loader = self.trainer.get_train_dataloader()  # another than the trainer's, with a sampler of its own
         try:
             return first_batches(iter(loader), count)

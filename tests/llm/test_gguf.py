@@ -89,6 +89,16 @@ def test_the_file_holds_the_trained_values(tmp_path, bits, kind):
     assert reader.get_field("tokenizer.chat_template").contents() == TEMPLATE
 
 
+def test_pefts_adapters_are_merged(tmp_path):
+    import peft
+
+    adapters = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model = for_llama_cpp(peft.get_peft_model(pretrained(tmp_path)[0], adapters))
+    qat.export(model, tmp_path / "model.gguf")
+    expected = model.get_base_model().model.layers[1].mlp.up_proj(torch.eye(64)).T
+    assert torch.equal(values(stored(tmp_path / "model.gguf")["blk.1.ffn_up.weight"]), expected)
+
+
 def test_plain_rounding_gives_the_blocks_of_the_gguf_package(tmp_path):
     model, _ = pretrained(tmp_path)
     qat.export(for_llama_cpp(model, "weight.observer=minmax"), tmp_path / "model.gguf")

@@ -47,6 +47,24 @@ def test_a8w4g32_rounds_each_token_that_enters_a_linear_layer():
     torch.testing.assert_close(logits(calibrated(model, "a8w4g32", *ROUNDING)), logits(twin))
 
 
+def test_searched_signed_scales_beat_unsearched_ones_in_every_group():
+    model = calibrated(build(), "w4g32")
+    layer = model.model.layers[0].mlp.up_proj
+    searched, plain = layer(torch.eye(32)).T, rounded(layer.weight, 4, 32, signed=True)
+    ours, theirs = ((values - layer.weight).square().sum(1) for values in (searched, plain))
+    assert (ours <= theirs * 1.0001).all()
+    assert ours.sum() < 0.95 * theirs.sum()
+
+
+def test_skip_false_gives_a_tied_embedding_and_head_one_grid():
+    rules = [{"op": "embedding", "skip": False}, {"match": "*lm_head", "skip": False}]
+    model = build(tie_word_embeddings=True)
+    expected = rounded(model.lm_head.weight.detach(), 4, 32, signed=True)
+    calibrated(model, {"base": "w4g32", "rules": rules}, *ROUNDING)
+    torch.testing.assert_close(model.model.embed_tokens(torch.arange(64)), expected)
+    torch.testing.assert_close(model.lm_head(torch.eye(32)).T, expected)
+
+
 def test_an_indivisible_width_is_refused_with_the_ways_out():
     model = build(intermediate_size=48)
     with pytest.raises(qat.ConfigError, match=r"down_proj.weight sums over 48 .* weight.indivisible=channel"):

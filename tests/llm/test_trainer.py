@@ -1,5 +1,6 @@
 """The callback under transformers' Trainer and TRL's, with and without PEFT."""
 
+import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -96,6 +97,24 @@ def test_calibration_alone_changes_no_weight(tmp_path):
     assert torch.equal(logits(run.model.eval()), logits(calibrated(fresh(), "w4g32")))
 
 
+def test_calibration_takes_nothing_from_a_stream_that_is_read_once(tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        rows = iter(DATA)
+
+        def __iter__(self):
+            return self.rows
+
+    with pytest.raises(qat.QatError, match=r"read only once.*calibration_data"):
+        trainer(fresh(), tmp_path, config(), Stream()).train()
+
+
+def test_the_model_stays_quantized_when_accelerate_takes_its_autocast_off(tmp_path):
+    run = trainer(fresh(), tmp_path, config("methods.distill=0.5"), bf16=True)
+    run.train()
+    model = run.accelerator.unwrap_model(run.model, keep_fp32_wrapper=False)
+    assert torch.equal(logits(model.eval()), logits(qat.load(fresh(), tmp_path / "checkpoint-6").eval()))
+
+
 def test_a_trainer_without_the_callback_is_told_that_ranges_stood_still(tmp_path):
     model = calibrated(fresh(), "w4g32")
     with pytest.warns(qat.QatWarning, match=r"qat\.step"):
@@ -138,6 +157,15 @@ def test_lora_trains_the_model_that_merging_gives(tmp_path, options):
     assert torch.equal(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "packed")), trained)
     assert torch.equal(logits(qat.load(fresh(), tmp_path / "checkpoint-6").eval()), trained)
     assert torch.equal(logits(model.merge_and_unload()), trained)
+
+
+def test_adapters_that_come_after_prepare_join_at_the_next_calibration():
+    import peft
+
+    model = calibrated(fresh(), "w4g32")
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    adapted = logits(qat.calibrate(model, [{"input_ids": DATA[0]["input_ids"][None]}]).eval())
+    assert torch.equal(logits(copy.deepcopy(model).merge_and_unload()), adapted)
 
 
 def test_adapters_that_are_no_plain_lora_get_a_warning():
