@@ -11,7 +11,8 @@ import json
 import math
 import re
 import subprocess
-import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ import qat
 from qat.tasks.language import CausalLM
 
 # Each is llama-quantize's type, and whether it gets an importance matrix. The first is the baseline.
-RIVALS = (("Q4_0", False), ("Q4_0", True), ("IQ4_NL", True), ("Q4_K_M", False), ("Q4_K_M", True))
+RIVALS = (("Q4_0", False), ("Q4_0", True), ("Q4_K_M", False), ("Q4_K_M", True))
 
 
 def llama(program: str, *arguments: object) -> str:
@@ -76,42 +77,58 @@ def won_back(ours: np.ndarray, in_float: np.ndarray, baseline: np.ndarray) -> st
     return f"{shares[0]:.0f} ± {shares.std():.0f}%"
 
 
+def kept(path: Path, measure: Callable[[], np.ndarray]) -> np.ndarray:
+    if not path.exists():
+        np.savetxt(path, measure())
+    return np.loadtxt(path)
+
+
+def rivals(given: argparse.Namespace) -> dict[str, Path]:
+    source, matrix = given.float / "model.gguf", given.results / "imatrix.gguf"
+    if not matrix.exists():
+        options = "-c", given.context, "--chunks", given.calibration_chunks, "-t", given.threads, "--no-ppl"
+        llama("imatrix", "-m", source, "-f", given.text, "-o", matrix, *options)
+    files = {"float": source}
+    for kind, is_weighted in RIVALS:
+        name = f"`llama-quantize {kind}`" + (", with an importance matrix" if is_weighted else "")
+        file = files[name] = given.results / f"{kind}{'-imatrix' * is_weighted}.gguf"
+        if not file.exists():
+            llama("quantize", *(("--imatrix", matrix) if is_weighted else ()), source, file, kind, given.threads)
+    return files
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--float", type=Path, required=True, help="the folder of the float run")
-    parser.add_argument("--qat", type=Path, required=True, help="the folder of the quantized run")
+    parser.add_argument("--qat", type=Path, nargs="*", default=[], help="those of quantized runs")
     parser.add_argument("--text", type=Path, required=True, help="the training text, for the importance matrix")
     parser.add_argument("--test", type=Path, required=True, help="the text to measure on")
     parser.add_argument("--context", type=int, default=256)
-    parser.add_argument("--chunks", type=int, default=96, help="of the test text")
+    parser.add_argument("--chunks", type=int, default=64, help="of the test text")
     parser.add_argument("--calibration-chunks", type=int, default=64)
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--results", type=Path, default=Path("outputs/llama_cpp"), help="what is there is reused")
     given = parser.parse_args()
     torch.set_num_threads(given.threads)
+    given.results.mkdir(parents=True, exist_ok=True)
 
-    source, trained = given.float / "model.gguf", given.qat / "model.gguf"
-    with tempfile.TemporaryDirectory() as folder:
-        matrix, files = Path(folder, "imatrix.gguf"), {"float": source}
-        options = "-c", given.context, "--chunks", given.calibration_chunks, "-t", given.threads, "--no-ppl"
-        llama("imatrix", "-m", source, "-f", given.text, "-o", matrix, *options)
-        for kind, is_weighted in RIVALS:
-            name = f"`llama-quantize {kind}`" + (", with an importance matrix" if is_weighted else "")
-            files[name] = Path(folder, f"{len(files)}.gguf")
-            llama("quantize", *(("--imatrix", matrix) if is_weighted else ()), source, files[name], kind, given.threads)
-        files["`qat`"] = trained
+    files = rivals(given) | {run.name: run / "model.gguf" for run in given.qat}
+    losses = {
+        name: kept(given.results / f"{file.parent.name}-{file.stem}.txt", partial(in_llama_cpp, file, given))
+        for name, file in files.items()
+    }
+    for run in given.qat:
+        expected = kept(given.results / f"{run.name}-simulated.txt", partial(simulated, run, given))
+        gap = math.exp(losses[run.name].mean() - expected.mean()) - 1
+        print(f"{run.name}: llama.cpp's perplexity differs from the simulation's by {gap:+.2%}.")
+        options = "--jinja", "--single-turn", "--temp", 0, "-n", 40, "-t", given.threads
+        print(llama("completion", "-m", files[run.name], "-p", "What is the capital of France?", *options), flush=True)
 
-        losses = [in_llama_cpp(file, given) for file in files.values()]
-        rates = speeds(list(files.values()), given.threads)
-        print("| file | MB | perplexity | won back | prompt, tokens/s | answer, tokens/s |\n|---|---|---|---|---|---|")
-        for (name, file), own, rate in zip(files.items(), losses, rates, strict=True):
-            figures = f"{file.stat().st_size / 1e6:.1f} | {math.exp(own.mean()):.2f} | {won_back(own, *losses[:2])}"
-            print(f"| {name} | {figures} | {rate[0]:.0f} | {rate[1]:.0f} |", flush=True)
-
-    expected = math.exp(simulated(given.qat, given).mean())
-    gap = math.exp(losses[-1].mean()) / expected - 1
-    print(f"\nThe simulation gives {expected:.3f}, and llama.cpp differs from it by {gap:+.2%}.\n")
-    options = "--jinja", "--single-turn", "--temp", 0, "-n", 40, "-t", given.threads
-    print(llama("completion", "-m", trained, "-p", "What is the capital of France?", *options))
+    in_float, baseline, *_ = losses.values()
+    print("| file | MB | perplexity | won back | prompt, tokens/s | answer, tokens/s |\n|---|---|---|---|---|---|")
+    for (name, file), rate in zip(files.items(), speeds(list(files.values()), given.threads), strict=True):
+        figures = f"{file.stat().st_size / 1e6:.1f} | {math.exp(losses[name].mean()):.2f}"
+        print(f"| {name} | {figures} | {won_back(losses[name], in_float, baseline)} | {rate[0]:.0f} | {rate[1]:.0f} |")
 
 
 if __name__ == "__main__":
