@@ -94,10 +94,10 @@ class GPTQ(Method):
 def left_out(simulation: Simulation, taken: Container[WeightQuantizer] | None = None) -> list[WeightQuantizer]:
     """The weights that GPTQ could serve and that are not among `taken`; by default, those that it can take."""
     taken = _candidates(simulation) if taken is None else taken
-    # An embedding reads one row at a time, so its nearest codes are its best. At 8 bits they suit a tied head too.
+    # An embedding reads one row at a time, so its nearest codes are its best. Above 4 bits they suit a tied head too.
     looked_up = {q for site in simulation.sites.all if site.plan.kind == "embedding" for _, q in site.weights}
     applied = {q: None for site in simulation.sites.all if site.plan.kind != "embedding" for _, q in site.weights}
-    return [q for q in applied if q not in taken and not (q in looked_up and q.spec.bits >= 8)]
+    return [q for q in applied if q not in taken and not (q in looked_up and q.spec.bits > 4)]
 
 
 def _is_supported(site: Site, simulation: Simulation) -> bool:

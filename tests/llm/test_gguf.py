@@ -89,6 +89,17 @@ def test_the_file_holds_the_trained_values(tmp_path, bits, kind):
     assert reader.get_field("tokenizer.chat_template").contents() == TEMPLATE
 
 
+def test_a_tied_table_of_five_bits_lets_the_layers_be_compensated(tmp_path):
+    rules = [{"op": "embedding", "weight": {"bits": 5}}, {"match": "*lm_head", "weight": {"bits": 5}}]
+    model, _ = pretrained(tmp_path, options={"tie_word_embeddings": True})
+    for_llama_cpp(model, "weight.bits=5", "methods.compensate=true", config={"base": "w4g32", "rules": rules})
+    qat.export(model, tmp_path / "model.gguf")
+    tensors = stored(tmp_path / "model.gguf")
+    assert {tensor.tensor_type.name for tensor in tensors.values() if len(tensor.shape) == 2} == {"Q5_0"}
+    assert torch.equal(values(tensors["blk.1.ffn_up.weight"]), model.model.layers[1].mlp.up_proj.weight)
+    assert "output.weight" not in tensors
+
+
 def test_pefts_adapters_are_merged(tmp_path):
     import peft
 
