@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ from qat.app.scores import evaluate
 from qat.errors import ConfigError, QatError
 from qat.export import check_format, formats, load_runner
 from qat.export import export as write
+from qat.export.file_format import GraphFormat
+from qat.export.ports import in_floats
+from qat.export.runner import Runner
 from qat.files import lack_of_room
 from qat.integrations.lightning.dry_run import replaced
 from qat.planning.placement import missing_kernels
@@ -27,7 +31,6 @@ from qat.simulation.core import simulation_of
 log = logging.getLogger(__name__)
 
 _AUTO = "auto"
-_RUNTIMES = {"onnx": "ONNX Runtime", "pte": "ExecuTorch"}  # in which a file is scored
 
 
 def check(job: Job, steps: list[list[Call]]) -> None:
@@ -58,7 +61,8 @@ def export(
 
 def _destination(job: Job) -> tuple[Path, formats.FileFormat]:
     """The path and the format. `export=` gives either one."""
-    wanted = "onnx" if job.settings["export"] == _AUTO else job.settings["export"]
+    usual = "tflite" if job.precision.target.runtime == "litert" else "onnx"
+    wanted = usual if job.settings["export"] == _AUTO else job.settings["export"]
     path = Path(wanted).expanduser()
     if path.suffix:
         # The jobs of a sweep would overwrite each other's file.
@@ -108,23 +112,24 @@ def _export(
     if exported.verification is not None:
         figures["relative_time"] = exported.verification.relative_time
         found["notes"].append(str(exported.verification))
-    if chosen.name in _RUNTIMES and (chosen.name, job.precision.target.delegate) != ("pte", "arm"):
-        figures["title"] = _RUNTIMES[chosen.name]
+    # An emulator takes seconds for each input.
+    if isinstance(chosen, GraphFormat) and chosen.is_timed(job.precision):
+        run = in_floats(load_runner(path, chosen.name), exported.inputs, exported.outputs)
+        figures["title"] = re.sub(r" [\d.]+$", "", run.name)
         simulation = simulation_of(module)
         if simulation is not None and (reason := missing_kernels(simulation.config, simulation.plan)):
             found["notes"].append(reason)
         try:
             with mistakes_in(f"{path.name} is written, but could not be run on all the data"):
-                figures |= _evaluate_file(job, module, data, calls[0], path)
+                figures |= _evaluate_file(job, module, data, calls[0], run)
         except QatError as error:  # as when sequences have other lengths than the example's
             found["notes"].append(str(error))
 
 
 def _evaluate_file(
-    job: Job, module: LightningModule, data: LightningDataModule, example: Call, path: Path
+    job: Job, module: LightningModule, data: LightningDataModule, example: Call, run: Runner
 ) -> dict[str, Any]:
     """Run the module's own evaluation steps, with the file in the place of its network."""
-    run = load_runner(path)
     with torch.no_grad():
         (template,) = replay(module, [example])
 

@@ -14,6 +14,7 @@ from qat.config.schema import Attention, Bias, Granularity, Mapping, ScaleDtype,
 from qat.errors import ConfigError
 
 PRECISION_NAME = re.compile(r"a(\d{1,3})w(\d{1,3})")
+_DIMENSIONS = re.compile(r"[1-3]d$")
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Target:
     delegate: Literal["xnnpack", "arm"] | None = None  # the ExecuTorch backend of a .pte file
     runtime: Literal["openvino", "qnn", "tensorrt", "litert"] | None = None  # whose rules its files follow
     residual_bits: int | None = None  # of a transformer's residual stream, where activations have fewer
-    unsupported: tuple[str, ...] = ()  # the kinds that the chip cannot run at all
+    unsupported: tuple[str, ...] = ()  # the kinds that its files cannot hold; conv3d names only the 3-D conv
     kernels: tuple[str, ...] = ()  # the kinds that the runtime can compute in integers
     float_results: tuple[str, ...] = ()  # the layers among them that can give a float result
     float_results_dynamic: bool = False  # to do so, they find a range for each token of their input
@@ -95,8 +96,11 @@ class Target:
         fields: dict[str, Any] = {}
         for name, value in values.section(data, kinds, "target").items():
             key = f"target.{name}"
-            if name in ("ops", "share", "kernels", "float_results", "unsupported"):
+            if name in ("ops", "share", "kernels", "float_results"):
                 fields[name] = read_kinds(value, key)
+            elif name == "unsupported":
+                fields[name] = tuple(map(values.normalize, values.as_list(value)))
+                read_kinds([_DIMENSIONS.sub("", entry) for entry in fields[name]], key)
             elif name in ("rules", "preset_rules"):
                 fields[name] = read_rules(value, key)
             else:

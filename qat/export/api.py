@@ -172,7 +172,7 @@ def _attempt(
     checked = None
     if batches is not None:
         with explained("Its runtime cannot load it"):
-            runner = in_floats(chosen.runner(request), inputs, outputs)
+            runner = in_floats(written.runner or chosen.load(path), inputs, outputs)
         checked = verification.verify(request, runner, batches, partial(chosen.layer_values, path), inputs, in_full)
         if in_full and simulation.config.enabled and chosen.is_timed(simulation.config):
             checked = _timed(checked, chosen, request, written, inputs)

@@ -16,6 +16,7 @@ from qat.errors import QatError
 from qat.files import lack_of_room
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
+_TELLING = re.compile(r"unsupported|not support|fail|error", re.IGNORECASE)
 
 
 class BadFile(QatError):
@@ -47,7 +48,8 @@ def explained(what: str) -> Iterator[None]:
         if isinstance(error, QatError) or lack_of_room(error):
             raise
         lines = [line.strip()[:300] for line in _COLOURS.sub("", printed.getvalue()).splitlines() if line.strip()]
-        output = "".join(f"\n  {line}" for line in lines[-3:])
+        telling = [line for line in lines if _TELLING.search(line)] or lines
+        output = "".join(f"\n  {line}" for line in list(dict.fromkeys(telling))[-3:])
         raise BadFile(f"{what}: {first_line(root_cause(error))}{output}") from error
 
 

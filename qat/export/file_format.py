@@ -39,6 +39,7 @@ class Written:
     companions: tuple[Path, ...] = ()  # further files that belong to the export
     undelegated: tuple[str, ...] = ()
     float_layers: tuple[str, ...] = ()  # where the writer can tell, without asking the runtime
+    runner: Runner | None = None  # what to verify in, where the file itself needs a chip
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,6 @@ class GraphFormat(FileFormat):
 
     def write(self, request: Request) -> Written:
         raise NotImplementedError
-
-    def runner(self, request: Request) -> Runner:
-        """What to verify in, once the file is written. It keeps any state from one call to the next."""
-        return self.load(request.path)
 
     def is_timed(self, config: QuantConfig) -> bool:
         """Whether the file runs here in a runtime that people ship, so that its speed means something."""

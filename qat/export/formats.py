@@ -33,6 +33,7 @@ FORMATS = (
     Entry("pt2", ".pt2", "qat.export.executorch.pt2:Pt2"),
     Entry("pte", ".pte", "qat.export.executorch.pte:Pte", "executorch", ("executorch",)),
     Entry("encodings", ".encodings", "qat.export.onnx.encodings:Encodings", *_ONNX),
+    Entry("tflite", ".tflite", "qat.export.litert.tflite:Tflite", "litert", ("litert_torch", "ai_edge_litert")),
     Entry("compressed-tensors", None, "qat.export.weights.compressed_tensors:CompressedTensors", *_LLM),
     Entry("gguf", ".gguf", "qat.export.weights.gguf:Gguf", "llm", ("transformers", "gguf")),
 )

@@ -24,6 +24,7 @@ from qat.export.failures import first_line
 from qat.export.file_format import Request
 from qat.export.notes import Notes, Noting, parted_from_norm, result_grid
 from qat.export.signature import DynamicAxes, FlatModel
+from qat.export.spellings import Table, portable
 from qat.export.stored import Stored, channels_first
 from qat.fake_quantize import FakeQuantize
 from qat.intercept import ops
@@ -62,6 +63,10 @@ class Emitter:
 
     def constant(self, stored: Stored) -> Tensor:
         raise NotImplementedError
+
+    def spellings(self, graph: fx.Graph) -> Table:
+        """The ops of this graph that the format wants in terms of others."""
+        return portable(graph)
 
     def needs_grid_before_clip(self, grid: ActivationGrid) -> bool:
         """Whether a layer would lose its integer kernel to a clip that its grid does not absorb."""
@@ -237,7 +242,8 @@ def trace(request: Request, emitter: Emitter) -> ExportedProgram:
                     "path through the model, so forward must not branch on a tensor's values. Export a submodule, or "
                     "a wrapper without the branch."
                 ) from error
-    program = program.run_decompositions({})  # makes in-place ops functional, and decomposes nothing
+    # This also makes in-place ops functional.
+    program = program.run_decompositions(emitter.spellings(program.graph))
     _drop_copies(program)
     return program
 

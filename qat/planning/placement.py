@@ -11,13 +11,19 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from qat.config import QuantConfig, op_kinds
-from qat.intercept.dataflow import Operand
+from qat.intercept.dataflow import Dataflow, Operand
+from qat.planning import analysis as reasons
 from qat.planning.analysis import Analysis
-from qat.planning.plan import Plan
+from qat.planning.plan import Plan, SitePlan
 
 NO_KERNEL = "the target runs this op in float"
 AMONG_FLOATS = "lies among float ops, where rounding would cost accuracy and save no time"
 AFTER_LAYERS = "follows the last layer, so its result keeps its full resolution"
+# An op that is in float for one of these reasons is no layer of the deployed model.
+NO_LAYERS = (
+    *(reasons.CONSTANT_REASON, reasons.MASK_REASON, reasons.LOSS_REASON),
+    *(reasons.UNUSED_REASON, reasons.STATE_REASON, reasons.COMPLEX_REASON),
+)
 
 
 class Placed(NamedTuple):
@@ -136,6 +142,16 @@ def missing_kernels(config: QuantConfig, plan: Plan) -> str | None:
         has_scale = not any(spec.dynamic or spec.group_size for spec in (*activations, *weights))
         return "Integer kernels need an integer bias. Train with bias=int32." if has_scale else None
     return None
+
+
+def unsupported(config: QuantConfig, flow: Dataflow, plan: Plan) -> list[tuple[SitePlan, str]]:
+    """The ops that no file for the target can hold, each with the entry of `target.unsupported` that says so."""
+    return [
+        (site, entry)
+        for site in plan.sites
+        for entry in (site.kind, f"{site.kind}{flow.nodes[site.node].rank - 2}d")
+        if entry in config.target.unsupported and site.float_reason not in NO_LAYERS
+    ]
 
 
 def integer_layers(plan: Plan) -> set[str]:

@@ -9,15 +9,10 @@ from torch import Tensor
 
 from qat.intercept import ops
 from qat.intercept.scopes import Scope
-from qat.planning import analysis
+from qat.planning.placement import NO_LAYERS
 from qat.simulation.core import Simulation
 from qat.simulation.evaluation import Evaluation
 from qat.simulation.sites import Site
-
-_NO_LAYERS = (
-    *(analysis.CONSTANT_REASON, analysis.MASK_REASON, analysis.LOSS_REASON),
-    *(analysis.UNUSED_REASON, analysis.STATE_REASON, analysis.COMPLEX_REASON),
-)
 
 
 class Following(Evaluation):
@@ -56,7 +51,7 @@ class Following(Evaluation):
 
     def _tell(self, site: Site | None, result: Tensor) -> None:
         self.ran(site, result)
-        if site is None or site.plan.float_reason in _NO_LAYERS:
+        if site is None or site.plan.float_reason in NO_LAYERS:
             return
         self._group.append(site.name)
         if site.plan.fused_with is None:

@@ -18,6 +18,7 @@ from qat.errors import QatError, QatWarning
 from qat.intercept import callers, frozen_norms, scopes, sharing
 from qat.intercept.dataflow import Dataflow
 from qat.intercept.recording import Recorder, untouched
+from qat.planning.placement import unsupported
 from qat.planning.plan import Plan
 from qat.planning.planner import is_skipped, make_plan, unmatched_tensors
 from qat.quantizers import distributed
@@ -30,6 +31,7 @@ from qat.torch_private import has_forward, version
 Run = Callable[[], Any]
 
 _REPLAYED = 16  # the batches kept for quantizers that join the plan late
+_LISTED = 8
 
 
 @contextmanager
@@ -74,14 +76,21 @@ def _plan(simulation: Simulation, flow: Dataflow) -> Plan:
     names = [scopes.module_path(name) for name, _ in simulation.model.named_parameters()]
     plan = make_plan(flow, simulation.config, names)
     known = {site.node for site in simulation.plan.sites}
-    missed = [site for site in plan.sites if not site.intended and site.node not in known]
-    if missed:
-        lines = "".join(f"\n  {site.name}: {site.float_reason}" for site in missed[:8])
-        lines += f"\n  and {len(missed) - 8} more; qat.report(model) lists all" if len(missed) > 8 else ""
+    lacking = unsupported(simulation.config, flow, plan)
+    if lines := _listed([f"{site.name}: {entry}" for site, entry in lacking if site.node not in known], ""):
+        message = f"The target '{simulation.config.target.name}' cannot lower these ops, so their export would fail."
+        warnings.warn(f"{message} Replace them before you train:{lines}", QatWarning, stacklevel=2)
+    missed = [f"{site.name}: {site.float_reason}" for site in plan.sites if not (site.intended or site.node in known)]
+    if lines := _listed(missed, "; qat.report(model) lists all"):
         if simulation.config.strict:
             raise QatError(f"These ops would run in float, which strict forbids:{lines}")
         warnings.warn(f"These ops run in float:{lines}", QatWarning, stacklevel=2)
     return plan
+
+
+def _listed(lines: list[str], hint: str) -> str:
+    more = [f"and {len(lines) - _LISTED} more{hint}"] if len(lines) > _LISTED else []
+    return "".join(f"\n  {line}" for line in [*lines[:_LISTED], *more])
 
 
 def _check_scripts(model: nn.Module, config: QuantConfig) -> None:

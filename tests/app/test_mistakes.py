@@ -50,7 +50,7 @@ from tests.app.running import SHORT, TINY, refused
         ("seed=${nothing}", "nothing"),
         ("metric.name=f1", "accuracy"),
         ("metric.mode=up", "max or min"),
-        ("export=model.tflite", ".onnx"),
+        ("export=model.mlmodel", ".onnx"),
         ("ckpt_path=epoch=3-step=9.ckpt", "epoch=3-step=9.ckpt"),
         ("float.checkpoint=nowhere.pt", "nowhere.pt"),
         ("from_run=nowhere", "nowhere"),

@@ -6,7 +6,19 @@ import operator
 
 from torch import Tensor, fx
 
-from qat.export.executorch.rewrites import CLIPS, LAYERS, QUANTIZE, SPLITS, VIEWS, aten, op_name, replace, reshaped
+from qat.export.executorch import arm_parts
+from qat.export.executorch.rewrites import (
+    CLIPS,
+    LAYERS,
+    QUANTIZE,
+    SPLITS,
+    VIEWS,
+    aten,
+    op_name,
+    replace,
+    reshaped,
+    surround_with_pairs,
+)
 from qat.torch_private import tree_leaves
 
 _BINARY = {"add", "sub", "mul", "bmm", "mm"}
@@ -16,6 +28,7 @@ _ARM_OPS = {
     *(
         "cat",
         "stack",
+        "pad",
         "constant_pad_nd",
         "clamp",
         "max_pool2d",
@@ -26,12 +39,15 @@ _ARM_OPS = {
         "neg",
     ),
     *("sigmoid", "tanh", "gelu", "silu", "hardswish", "hardsigmoid", "exp", "log", "rsqrt", "erf", "sin", "cos"),
+    *("amax", "sum", "reciprocal", "leaky_relu", "elu", "pow"),
 }
 
 
 def rewrite(graph: fx.Graph) -> None:
     _means_to_pools(graph)
     _matmuls_to_bmm(graph)
+    surround_with_pairs(graph)
+    arm_parts.split(graph)
 
 
 def _means_to_pools(graph: fx.Graph) -> None:

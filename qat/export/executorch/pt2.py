@@ -15,6 +15,7 @@ from qat.export.executorch.rewrites import DEQUANTIZE, QUANTIZE
 from qat.export.file_format import GraphFormat, Request, Written
 from qat.export.runner import Runner
 from qat.export.signature import FlatModel
+from qat.export.spellings import Table
 from qat.export.stored import Stored
 from qat.export.tracing import Emitter, dynamic_shapes, trace
 from qat.simulation.deployed import ActivationGrid
@@ -104,6 +105,9 @@ class Decomposed(Emitter):
         values = ops.dequantize_per_channel_group(*rows, *limits, item.group, torch.float32)
         return values.reshape(codes.shape).movedim(-1, item.axis)
 
+    def spellings(self, graph: fx.Graph) -> Table:
+        return super().spellings(graph) if self.delegate else {}
+
     def needs_grid_before_clip(self, grid: ActivationGrid) -> bool:
         return self.delegate == "arm"
 
@@ -113,13 +117,13 @@ class _Stateful(nn.Module):
 
     def __init__(self, graph: fx.GraphModule, flat: FlatModel) -> None:
         super().__init__()
-        self.graph, self.names = graph, flat.parted(flat.input_names)[1]
+        self.step, self.names = graph, flat.parted(flat.input_names)[1]
         for name, first in zip(self.names, flat.parted(flat.example)[1], strict=True):
             self.register_buffer(name, first.clone())
 
     def forward(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
         buffers = [self.get_buffer(name) for name in self.names]
-        outputs = self.graph(*tensors, *buffers)
+        outputs = self.step(*tensors, *buffers)
         own, state = outputs[: -len(buffers)], outputs[-len(buffers) :]
         for buffer, value in zip(buffers, state, strict=True):
             buffer.copy_(value)
@@ -133,6 +137,8 @@ def program_of(request: Request) -> ExportedProgram:
     rewrites.drop_checks(graph)
     if delegate is not None:
         rewrites.pad_explicitly(graph)
+        rewrites.look_up_codes(graph)
+        rewrites.norms_to_products(graph)
         (arm if delegate == "arm" else xnnpack).rewrite(graph)
     rewrites.surround_with_pairs(graph)
     example = rewrites.take_and_give_codes(graph, flat)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,13 @@ from torch.export import ExportedProgram
 
 from qat.config import QuantConfig
 from qat.errors import QatError
-from qat.export.executorch import pt2, rewrites
+from qat.export.executorch import pt2, rewrites, tosa
 from qat.export.failures import explained
 from qat.export.file_format import Request, Written
 from qat.export.formats import require
 from qat.export.options import AskedAxes
 from qat.export.runner import Runner
 from qat.export.signature import STATE
-from qat.torch_private import tree_leaves
 
 DEFAULT_ACCELERATOR = "ethos-u85-256"
 _DYNAMIC = "dynamic_axes"  # a method of the file, which gives the input and the axis of each
@@ -60,17 +60,21 @@ class Pte(pt2.Pt2):
         what = (request.accelerator or DEFAULT_ACCELERATOR) if for_arm else "XNNPACK"
         program = pt2.program_of(request)
         float_layers = rewrites.float_layers(program)
-        with explained(f"ExecuTorch cannot lower it for {what}"):
+        with explained(f"ExecuTorch cannot lower it for {what}"), ExitStack() as stack:
+            graphs = stack.enter_context(tosa.kept()) if for_arm else {}
             lowered = _lower(program, _ethos_u(request) if for_arm else _xnnpack(), _dynamic_axes(program))
             module = lowered.exported_program().graph_module
             undelegated = tuple(f"{name} ({count}×)" for name, count in _work(module.graph).items())
-            delegates = [getattr(module, node.args[0].target) for node in module.graph.nodes if _is_delegate(node)]
+            delegates = [
+                getattr(module, node.args[0].target) for node in module.graph.nodes if rewrites.is_delegate(node)
+            ]
             if not any(_work(delegate.original_module.graph) for delegate in delegates):
                 left = ", ".join(undelegated)
                 raise QatError(f"Nothing was delegated to {what}, so no file was written. Left: {left}.")
+            runner = tosa.runner(lowered.exported_program(), graphs, pt2.input_shapes(program)) if for_arm else None
             data = lowered.to_executorch(_backend_config(request)).buffer
         request.path.write_bytes(data)
-        return Written(undelegated=undelegated, float_layers=float_layers)
+        return Written(undelegated=undelegated, float_layers=float_layers, runner=runner)
 
     def load(self, path: Path) -> Runner:
         import executorch.kernels.quantized  # noqa: F401
@@ -89,9 +93,6 @@ class Pte(pt2.Pt2):
                 shapes[index][axis] = range(1, shapes[index][axis] + 1)
         # The method reads from the program and its bytes without owning them, so the runner must keep them alive.
         return Runner("ExecuTorch", partial(_execute, method, (program, data)), shapes)
-
-    def runner(self, request: Request) -> Runner:
-        return _tosa_runner(request) if _is_for_arm(request.simulation.config) else self.load(request.path)
 
     def is_timed(self, config: QuantConfig) -> bool:
         return not _is_for_arm(config)
@@ -137,50 +138,12 @@ def _lower(program: ExportedProgram, partitioner: Any, methods: dict[str, Tensor
     )
 
 
-def _is_delegate(node: fx.Node) -> bool:
-    return getattr(node.target, "__name__", "") == "executorch_call_delegate"
-
-
 def _work(graph: fx.Graph) -> Counter[str]:
     """How often each op runs in a graph, leaving out delegates and the conversions to and from integers."""
     calls = [node for node in graph.nodes if node.op == "call_function" and node.target is not operator.getitem]
-    names = [getattr(node.target, "__name__", "") for node in calls if not _is_delegate(node)]
+    names = [getattr(node.target, "__name__", "") for node in calls if not rewrites.is_delegate(node)]
     return Counter(name.removesuffix(".default") for name in names if not name.startswith("quantized_decomposed"))
 
 
 def _execute(method: Any, owners: object, tensors: list[Tensor]) -> list[Tensor]:
     return [output.clone() for output in method.execute(tensors)]
-
-
-class _TosaInterpreter(fx.Interpreter):
-    """Runs each delegate in the TOSA reference model, and what is left in PyTorch."""
-
-    def run_node(self, node: fx.Node) -> Any:
-        import tosa_reference_model as reference
-
-        if not _is_delegate(node):
-            return super().run_node(node)
-        (delegate, *inputs), _ = self.fetch_args_kwargs_from_env(node)
-        outputs, status = reference.run(delegate.processed_bytes, [x.contiguous().numpy() for x in inputs])
-        if status != reference.GraphStatus.TOSA_VALID:
-            raise ValueError(f"It rejects the lowered graph: {status}")
-        expected = tree_leaves(node.meta["val"])
-        return [torch.from_numpy(output).reshape(like.shape) for output, like in zip(outputs, expected, strict=True)]
-
-
-def _tosa_runner(request: Request) -> Runner:
-    """Vela's command stream needs an NPU, so this runs what Vela is given: the same program, lowered to TOSA."""
-    from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
-    from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
-
-    program = pt2.program_of(request)
-    shapes = pt2.input_shapes(program)
-    with explained("ExecuTorch cannot lower it to TOSA"):
-        partitioner = TOSAPartitioner(TosaCompileSpec(_ethos_u(request).tosa_spec))
-        module = _lower(program, partitioner).exported_program().module()
-
-    @torch.no_grad()
-    def run(tensors: list[Tensor]) -> list[Tensor]:
-        return tree_leaves(_TosaInterpreter(module).run(*tensors))
-
-    return Runner("the TOSA reference model", run, shapes)

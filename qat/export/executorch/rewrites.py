@@ -35,6 +35,10 @@ def op_name(node: fx.Node) -> str:
     return name.partition(".")[0].lstrip("_")
 
 
+def is_delegate(node: fx.Node) -> bool:
+    return op_name(node) == "executorch_call_delegate"
+
+
 def replace(node: fx.Node, result: fx.Node) -> None:
     result.meta["val"] = node.meta["val"]
     node.replace_all_uses_with(result)
@@ -52,7 +56,7 @@ def surround_with_pairs(graph: fx.Graph) -> None:
     """Give each op on quantized values its own DQ before it, and a Q after it: that is the pattern backends match."""
     for node in graph.nodes:
         mover = node.all_input_nodes[0] if node.target is operator.getitem else node
-        if op_name(mover) not in (VIEWS if mover is node else SPLITS) or not node.users:
+        if not (node.users and (_keeps_grid(node) if mover is node else op_name(mover) in SPLITS)):
             continue
         source = mover.all_input_nodes[0]
         if source.target is DEQUANTIZE and source.all_input_nodes[0].target is QUANTIZE:
@@ -72,6 +76,13 @@ def surround_with_pairs(graph: fx.Graph) -> None:
                 user.replace_input_with(node, graph.node_copy(node))
 
 
+def _keeps_grid(node: fx.Node) -> bool:
+    if op_name(node) not in ("pad", "constant_pad_nd"):
+        return op_name(node) in VIEWS
+    call = arguments(node)
+    return call.get("mode", "constant") == "constant" and not call["value"]
+
+
 def take_and_give_codes(graph: fx.Graph, flat: FlatModel) -> list[Tensor]:
     """Take the Q off the inputs that have a grid, and the DQ off such outputs. Returns the example to match."""
     example = list(flat.example)
@@ -84,6 +95,39 @@ def take_and_give_codes(graph: fx.Graph, flat: FlatModel) -> list[Tensor]:
     end.args = (tuple(node.args[0] if name in flat.grids else node for name, node in results),)
     graph.eliminate_dead_code()
     return example
+
+
+def look_up_codes(graph: fx.Graph) -> None:
+    """Have an embedding pick its rows first and dequantize only those, where it would dequantize the whole table."""
+    for node in graph.find_nodes(op="call_function", target=aten.embedding.default):
+        table, indices = node.all_input_nodes
+        if (grid := stored_grid(table)) is None:
+            continue
+        with graph.inserting_before(node):
+            scale, zero_point = (
+                graph.call_function(aten.embedding.default, (constant(graph, part.float()), indices))
+                if part.unique().numel() > 1
+                else float(part.flatten()[0])
+                for part in grid
+            )
+            codes = graph.call_function(aten.embedding.default, (table.args[0], indices))
+            steps = graph.call_function(aten.to.dtype, (codes, torch.float32))
+            steps = graph.call_function(aten.sub.Tensor, (steps, zero_point)) if zero_point else steps
+            replace(node, graph.call_function(aten.mul.Tensor, (steps, scale)))
+
+
+def stored_grid(node: fx.Node) -> tuple[Tensor, Tensor] | None:
+    """If the node dequantizes a weight: its scale and zero point, which broadcast against its codes."""
+    if (
+        op_name(node) not in ("dequantize_per_tensor", "dequantize_per_channel")
+        or node.all_input_nodes[0].op != "get_attr"
+    ):
+        return None
+    if node.target is DEQUANTIZE:
+        return torch.tensor(node.args[1]), torch.tensor(node.args[2])
+    codes, scale, zero_point = map(value_of, node.all_input_nodes)
+    shape = [-1 if axis == node.args[3] else 1 for axis in range(codes.ndim)]
+    return scale.view(shape), zero_point.view(shape)
 
 
 def float_layers(program: ExportedProgram) -> tuple[str, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import fx
 
 from qat.export.executorch.rewrites import (
@@ -10,10 +9,10 @@ from qat.export.executorch.rewrites import (
     arguments,
     aten,
     constant,
-    norms_to_products,
     op_name,
     replace,
     reshaped,
+    stored_grid,
     value_of,
     view,
 )
@@ -24,9 +23,7 @@ _UNIT_AXIS = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1}
 
 
 def rewrite(graph: fx.Graph) -> None:
-    _look_up_codes(graph)
     _convolve_in_planes(graph)
-    norms_to_products(graph)
 
 
 def _convolve_in_planes(graph: fx.Graph) -> None:
@@ -34,7 +31,7 @@ def _convolve_in_planes(graph: fx.Graph) -> None:
     for node in [node for node in graph.nodes if node.target in _PLANAR]:
         call, last = arguments(node), node
         weight = call["weight"]
-        if op_name(weight) not in ("dequantize_per_tensor", "dequantize_per_channel"):
+        if stored_grid(weight) is None:
             continue
         if len(node.users) == 1 and op_name(clip := next(iter(node.users))) in CLIPS:
             last = clip
@@ -48,28 +45,3 @@ def _convolve_in_planes(graph: fx.Graph) -> None:
                 result = graph.call_function(last.target, (result, *last.args[1:]), last.kwargs)  # type: ignore[arg-type]
             result = reshaped(graph, result, last, -2, aten.squeeze.dim)
         replace(last, result)
-
-
-def _look_up_codes(graph: fx.Graph) -> None:
-    """Have an embedding pick its rows first and dequantize only those, where it would dequantize the whole table."""
-    for node in graph.find_nodes(op="call_function", target=aten.embedding.default):
-        table, indices = node.all_input_nodes
-        if op_name(table) not in ("dequantize_per_tensor", "dequantize_per_channel"):
-            continue
-        with graph.inserting_before(node):
-
-            def in_float(value: fx.Node) -> fx.Node:
-                return graph.call_function(aten.to.dtype, (value, torch.float32))
-
-            def rows(value: fx.Node, indices: fx.Node = indices) -> fx.Node:
-                return graph.call_function(aten.embedding.default, (value, indices))
-
-            scale, zero_point = table.args[1:3]
-            if isinstance(scale, fx.Node) and isinstance(zero_point, fx.Node):
-                scale, zero_point = (
-                    in_float(rows(graph.call_function(aten.view.default, (part, [-1, 1]))))
-                    for part in (scale, zero_point)
-                )
-            steps = graph.call_function(aten.sub.Tensor, (in_float(rows(table.all_input_nodes[0])), zero_point))
-            result = graph.call_function(aten.mul.Tensor, (steps, scale))
-        replace(node, result)

@@ -27,7 +27,7 @@ DIALECTS = {
         ONNX_RUNTIME,
         Dialect("openvino", carries_grids=False),
         Dialect("qnn", (Type.UINT8, Type.UINT16), is_all_integer=True, widens_nibbles=False, dynamic_batch=False),
-        Dialect("tensorrt", (Type.INT8,), carries_grids=False),
+        Dialect("tensorrt", (Type.INT8,)),
     )
 }
 KEY = "qat.runtime"  # under which a file's metadata names its dialect

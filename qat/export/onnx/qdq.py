@@ -44,6 +44,9 @@ class Onnx(GraphFormat):
         marked = marked_model(request, fusing=dialect.rewrites)
         graph = marked.model.graph
         _means_to_pools(graph)
+        _pads_into_convs(graph)
+        if dialect.is_all_integer:
+            npu.repeat_over_batch(graph)
         activations = Activations(graph, dialect)
         for node, grid, label in marked.activations():
             assert node.inputs[0] is not None
@@ -53,6 +56,7 @@ class Onnx(GraphFormat):
         drop_repeated_pairs(graph)
         if dialect.is_all_integer:
             npu.match_operands(graph, activations)
+            npu.respell_masks(graph)
         for stored, nodes in marked.stored().items():
             write_stored(graph, stored, nodes, config.target.weight_limit, dialect)
         if dialect.rewrites:
@@ -123,6 +127,33 @@ def _means_to_pools(graph: ir.Graph) -> None:
             readers[0].append(flatten)
             quantized.replace_all_uses_with(flat, replace_graph_outputs=True)
             flatten.replace_input_with(0, quantized)
+
+
+def _pads_into_convs(graph: ir.Graph) -> None:
+    """Zero lies on every grid, so a convolution can do the padding that stands ahead of its quantizer."""
+    for conv in [node for node in graph if node.op_type == "Conv" and "pads" in node.attributes]:
+        value, passed = conv.inputs[0], list[ir.Value]()
+        while (
+            value is not None and (node := value.producer()) and len(value.uses()) == 1 and not value.is_graph_output()
+        ):
+            if node.op_type == "Pad" and (pads := _zeros_around(node)) is not None and (source := node.inputs[0]):
+                own = conv.attributes["pads"].as_ints()
+                conv.attributes.add(ir.AttrInt64s("pads", [a + b for a, b in zip(own, pads, strict=True)]))
+                replace_node(node, source)
+                for each in passed:
+                    each.shape = source.shape
+            passed.append(value)
+            value = node.inputs[0] if node.op_type == "Grid" else None
+
+
+def _zeros_around(pad: ir.Node) -> list[int] | None:
+    """How many it puts before each axis of an image and after each, if it does no more."""
+    pads, fill = [int(amount) for amount in values_of(pad.inputs[1]) or ()], pad.inputs[2:]
+    is_zero = len(fill) < 2 and all(value is None or values_of(value) == [0] for value in fill)
+    if not (pads and is_zero and pad.attributes.get_string("mode", "constant") == "constant") or min(pads) < 0:
+        return None
+    before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    return None if any(before[:2] + after[:2]) else before[2:] + after[2:]
 
 
 def _hide_patterns(graph: ir.Graph) -> None:

@@ -75,15 +75,20 @@ def layer_values(path: Path, inputs: list[Tensor]) -> dict[str, Tensor]:
     return values
 
 
-def float_layers(path: Path) -> tuple[str, ...]:
-    """The weights of the layers that are left with a float kernel once the runtime has fused what it can."""
+def fused_graph(path: Path) -> ir.Graph:
+    """What the runtime runs, once it has fused what it can. Its large tensors cannot be read."""
     chosen = options()
     chosen.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     chosen.add_session_config_entry("session.optimized_model_external_initializers_file_name", "fused.data")
     with tempfile.TemporaryDirectory() as folder:
         chosen.optimized_model_filepath = str(Path(folder) / "fused.onnx")
         onnxruntime.InferenceSession(path, chosen, providers=["CPUExecutionProvider"])
-        graph = ir.load(chosen.optimized_model_filepath).graph
+        return ir.load(chosen.optimized_model_filepath).graph
+
+
+def float_layers(path: Path) -> tuple[str, ...]:
+    """The weights of the layers that are left with a float kernel."""
+    graph = fused_graph(path)
     weights = (_constant_behind(value) for node in graph if node.op_type in _FLOAT_LAYERS for value in node.inputs[:2])
     return tuple(dict.fromkeys(name.partition("/")[0] for name in weights if name))
 

@@ -1,0 +1,1 @@
+"""Files for LiteRT, formerly TensorFlow Lite."""
