@@ -6,6 +6,7 @@ number of threads, and their results are merged in order, so neither do the valu
 
 import ctypes
 import functools
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,7 @@ _INTEGERS = (
 )
 _FLOATS = "qmin qmax shift low high floor"
 JOB = np.dtype([(name, np.int64) for name in _INTEGERS.split()] + [(name, np.float32) for name in _FLOATS.split()])
+_pack = struct.Struct(f"={len(_INTEGERS.split())}q{len(_FLOATS.split())}f").pack  # far quicker than NumPy
 
 Loop = Callable[[], int]  # gives the address of a compiled `loop(job, part)`
 _intrinsic: Callable[..., Any] = intrinsic  # its first parameter is not one that callers pass
@@ -140,4 +142,5 @@ def _parallel() -> int:
 
 def run(body: Loop, parts: int, *fields: float) -> None:
     """`fields` are those of `JOB`, from `gathers` on."""
-    _run(np.array([(body(), parts, 0, 0, *fields)], JOB), _work(), _parallel(), torch.get_num_threads())
+    job = np.frombuffer(bytearray(_pack(body(), parts, 0, 0, *fields)), JOB)
+    _run(job, _work(), _parallel(), torch.get_num_threads())
