@@ -88,7 +88,7 @@ class Stopwatch(lightning.Callback):
 
 class Length(NamedTuple):
     windows: int  # of steps, after the first step
-    eval_batches: int  # in each of the two validations
+    eval_batches: int  # in the validation at the end
     stop: int | None = None
 
 
@@ -109,7 +109,7 @@ def fit(
         devices=1,
         precision="bf16-mixed" if workload.bf16 else "32-true",
         max_steps=steps,
-        val_check_interval=steps // 2,
+        val_check_interval=steps,
         limit_val_batches=length.eval_batches,
         num_sanity_val_steps=0,
         callbacks=[*callbacks, watch],
@@ -129,7 +129,7 @@ def fit(
     return {
         "start": seconds["start"][0],
         "step": statistics.median(seconds["step"]) / WINDOW,
-        "eval": statistics.mean(seconds["eval"]) / length.eval_batches if length.eval_batches else None,
+        "eval": seconds["eval"][0] / length.eval_batches if length.eval_batches else None,
         "fit": sum(map(sum, seconds.values())),
         "memory": max(watch.peaks.values()) - others if watch.on_gpu else None,
         "peaks": {part: peak - others for part, peak in watch.peaks.items()},

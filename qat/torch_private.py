@@ -18,6 +18,7 @@ Position = tuple[int | None, int | None, int | None, int | None]  # first line, 
 mode_count = torch._C._len_torch_function_stack
 mode_at = torch._C._get_function_stack_at
 without_modes = torch._C.DisableTorchFunction
+maxima = torch._foreach_max  # of many tensors, in a few launches
 native = torch._C._nn  # what torch.nn.functional calls, and what the compiler shows a mode in its place
 tree_leaves = _pytree.tree_leaves
 LossModule = nn.modules.loss._Loss

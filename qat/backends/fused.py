@@ -76,7 +76,7 @@ def supports(spec: Spec, learning: bool) -> bool:
 
 def is_dense(x: Tensor) -> bool:
     """Whether the elements fill one stretch of memory, in whatever order."""
-    return x.is_contiguous() or _is_dense(x.shape, x.stride())
+    return x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last) or _is_dense(x.shape, x.stride())
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,13 +6,13 @@ On a GPU, fused optimizers and the `foreach` functions write past the mark, so t
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, count
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qat import torch_private
 from qat.backends.fused import is_dense
@@ -20,7 +20,7 @@ from qat.backends.registry import selection
 
 Stamp = tuple[Any, ...]
 
-_generations = count()
+_generation = 0  # of the latest mark
 _lock = threading.RLock()
 
 
@@ -41,8 +41,9 @@ def stamp(tensor: Tensor) -> Stamp | None:
 
 
 def _mark_anew(tensor: Tensor, storage: Any) -> bool:
+    global _generation
     with _lock:
-        storage._qat_generation = next(_generations)
+        storage._qat_generation = _generation = _generation + 1
         return torch_private.mark(tensor)
 
 
@@ -54,6 +55,33 @@ def only_reading(tensors: Sequence[Tensor]) -> Iterator[None]:
         yield
         for tensor in marked:
             torch_private.mark(tensor)
+
+
+class Watch:
+    """Tells at a glance that the tensors of some modules, which have just been stamped, are as they were."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        tables = [
+            own(module) for module in modules for own in (torch_private.own_parameters, torch_private.own_buffers)
+        ]
+        self.generation = _generation
+        self.places = [(table, name, tensor) for table in tables for name, tensor in table.items()]
+        self.tensors = [tensor for _, _, tensor in self.places if tensor is not None]
+        stamped = [tensor for tensor in self.tensors if hasattr(tensor.untyped_storage(), "_qat_generation")]
+        self.marked = [(tensor, tensor.detach()) for tensor in stamped]
+        self.is_useful = all(tensor.untyped_storage().resizable() for tensor in self.tensors)
+
+    def sees_no_change(self) -> bool:
+        """False also after any tensor in the process has been marked anew, which may have been one of these."""
+        if self.generation != _generation or not self.is_useful:
+            return False
+        for table, name, tensor in self.places:
+            if table.get(name) is not tensor:
+                return False
+        for tensor, alias in self.marked:  # noqa: SIM110 (a generator is slower)
+            if not (torch_private.is_marked(tensor) and tensor.is_set_to(alias)):
+                return False
+        return True
 
 
 class Contents(NamedTuple):

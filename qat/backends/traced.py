@@ -2,6 +2,7 @@
 
 Each comes twice. The compiler's front end sees the outer op, which autograd takes apart into the inner one, whose
 kernel runs as it is, and a backward pass in plain PyTorch, which fuses with its neighbours.
+Weights and biases have only the outer op, and are compiled into the kernels that cast them for autocast anyway.
 """
 
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qat.backends import fused
+from qat.backends.grid import split_blocks
 from qat.backends.operands import Ranges
 
 _library = torch.library.Library("qat", "FRAGMENT")
@@ -80,7 +82,7 @@ dynamic = _define("dynamic", _DYNAMIC, _dynamic, False)
 class _Rounded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, bias: Tensor, input_scale: Tensor, weight_scale: Tensor) -> Tensor:
-        scale = (input_scale * weight_scale).flatten().double()
+        scale = (input_scale * weight_scale).flatten().abs().double()
         return ((bias / scale).round() * scale).to(bias.dtype)
 
     @staticmethod
@@ -91,3 +93,42 @@ class _Rounded(torch.autograd.Function):
 _library.define("round_bias(Tensor bias, Tensor input_scale, Tensor weight_scale) -> Tensor")
 _library.impl("round_bias", _Rounded.apply, "CompositeImplicitAutograd")
 round_bias = torch.ops.qat.round_bias.default
+
+
+class _Weight(torch.autograd.Function):
+    """The reference, but for its division. It saves only its inputs, and leaves the rest to the compiler."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, offset: Tensor, grid: tuple[int, int, float]) -> Tensor:
+        # Copies, because a step may move the ranges before this pass is differentiated, as when a GAN trains.
+        ctx.save_for_backward(x, scale.clone(), offset.clone())
+        ctx.grid = grid
+        return _encode(x, scale, offset, *grid)[1] * scale
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, scale, offset = ctx.saved_tensors
+        u, steps, inside = _encode(x, scale, offset, *ctx.grid)
+        by_scale = by_offset = None
+        if ctx.needs_input_grad[1]:
+            by_scale = (grad * torch.where(inside, steps - u, steps)).sum_to_size(scale.shape)
+        if ctx.needs_input_grad[2]:
+            by_offset = (torch.where(inside, 0.0, grad) * scale).sum_to_size(offset.shape)
+        return torch.where(inside, grad, 0.0), by_scale, by_offset, None
+
+
+def _encode(x: Tensor, scale: Tensor, offset: Tensor, qmin: int, qmax: int, shift: float) -> tuple[Tensor, ...]:
+    # On a GPU the compiler's float32 division is approximate. That of float64, rounded again, is exact.
+    u = (x.double() / scale.double()).float() if x.is_cuda else x / scale
+    unclamped = (u - shift if shift else u).round() - offset
+    q = unclamped.clamp(qmin, qmax)
+    return u, q + offset + shift if shift else q + offset, q == unclamped
+
+
+def _weight(x: Tensor, scale: Tensor, offset: Tensor, block: list[int] | None, *grid: Any) -> Tensor:
+    return _Weight.apply(*split_blocks(x.float(), scale, offset, block), grid).reshape(x.shape).to(x.dtype)
+
+
+_library.define(f"weight(Tensor x, Tensor scale, Tensor offset, int[]? block, {_GRID}) -> Tensor")
+_library.impl("weight", _weight, "CompositeImplicitAutograd")
+weight = torch.ops.qat.weight.default

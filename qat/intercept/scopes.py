@@ -107,9 +107,10 @@ class Call(TorchFunctionMode):
 
 
 def current_call() -> Call | None:
-    for index in range(torch_private.mode_count() - 1, -1, -1):
-        mode = torch_private.mode_at(index)
-        if isinstance(mode, Call):
+    index = torch_private.mode_count()
+    while index:
+        index -= 1
+        if isinstance(mode := torch_private.mode_at(index), Call):
             return mode
     return None if torch.compiler.is_dynamo_compiling() else _thread.resting
 
@@ -128,7 +129,8 @@ def _run(scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
     try:
         if (scope.callers or outer.note_call) and parent is not None and outer.owner is scope.owner:
             outer.label = label + _label_of_call(outer, scope, parent)
-        if (result := _shortcut(outer, scope, args, kwargs)) is not None:
+        is_awake = not outer.rests or scope.path in outer.wakes_in
+        if is_awake and (result := _shortcut(outer, scope, args, kwargs)) is not None:
             return result
         if outer.owner is not scope.owner:
             outer.scope = None
@@ -140,7 +142,7 @@ def _run(scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
             outer.scope = scope
             if scope.frozen_norm is not None and scope.frozen_norm.takes(args, kwargs):
                 return scope.frozen_norm.run(scope.module, args[0])
-            if outer.rests and scope.path in outer.wakes_in:
+            if outer.rests and is_awake:
                 return _awake(outer, scope, args, kwargs)
         return scope.forward(args, kwargs)
     finally:
@@ -187,7 +189,7 @@ def _run_leaf(scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
     call = current_call()
     if call is None or call.owner is not scope.owner or call.scope is None or call.scope.is_loss:
         return _run(scope, *args, **kwargs)
-    if (result := _shortcut(call, scope, args, kwargs)) is not None:
+    if not call.rests and (result := _shortcut(call, scope, args, kwargs)) is not None:
         return result
     parent = call.scope
     try:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from qat import torch_private
 from qat.simulation.core import Method, Simulation
 
 _SLOTS = 64
@@ -28,15 +28,13 @@ class RangeHistory(Method):
     """
 
     snapshots: Tensor  # [slot, low or high, quantizer]; both are 0 while a range is unknown
-    sizes: Tensor
 
     def __init__(self, simulation: Simulation) -> None:
         super().__init__()
-        sizes = [size for table in simulation.quantizers.tables for size in table.sizes]
+        count = sum(len(table.sizes) for table in simulation.quantizers.tables)
         self.steps = 0
         device = simulation.quantizers.device
-        self.register_buffer("sizes", torch.tensor(sizes, device=device), persistent=False)
-        self.register_buffer("snapshots", torch.zeros(_SLOTS, 2, len(sizes), dtype=torch.float32, device=device))
+        self.register_buffer("snapshots", torch.zeros(_SLOTS, 2, count, dtype=torch.float32, device=device))
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.steps)
@@ -58,15 +56,14 @@ class RangeHistory(Method):
     def _now(self, simulation: Simulation) -> Tensor:
         """The lowest and highest value that each quantizer's ranges reach."""
         tables = simulation.quantizers.tables
-        ends = torch.cat([torch.stack(t.format.limits(t.scale, t.offset)) * t.known for t in tables], 1)
-        owners = torch.repeat_interleave(self.sizes, output_size=ends.shape[1])
-        # A weight in groups has very many ranges, and a GPU's atomics would all queue for one address.
-        lanes = min(1024, ends.shape[1] // len(self.sizes))
-        places = torch.arange(len(owners), device=owners.device).remainder_(lanes).add_(owners, alpha=lanes)
-        low, high = (ends.new_full((len(self.sizes), lanes), empty) for empty in (math.inf, -math.inf))
-        low.view(-1).scatter_reduce_(0, places, ends[0], "amin")
-        high.view(-1).scatter_reduce_(0, places, ends[1], "amax")
-        return torch.stack([low.amin(1), high.amax(1)])
+        lows, highs = [], []
+        for table in tables:
+            low, high = table.format.limits(table.scale, table.offset)
+            lows += (low * table.known).neg_().split(table.sizes)
+            highs += (high * table.known).split(table.sizes)
+        ends = torch.stack(torch_private.maxima(lows + highs)).view(2, -1)
+        ends[0].neg_()
+        return ends
 
     def courses(self, simulation: Simulation) -> dict[str, Course]:
         steps = [*range(1, self.steps, _spacing(self.steps - 1)), self.steps]

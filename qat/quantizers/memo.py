@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qat import torch_private
 from qat.backends import stamps
@@ -26,6 +27,13 @@ class _Entry(NamedTuple):
     contents: stamps.Contents | None
 
 
+class ReadyMade(NamedTuple):
+    """All that one module computes with, behind a check that is quicker than stamps."""
+
+    results: Sequence[Any]
+    watch: stamps.Watch
+
+
 def _limit() -> float:
     text = os.environ.get(LIMIT, _DEFAULT_MB)
     try:
@@ -37,8 +45,9 @@ def _limit() -> float:
 class Memo:
     def __init__(self) -> None:
         self.is_blind = False  # a CUDA graph holds a step, and its replays write where no stamp shows it
-        self.calls = 0  # since it was last empty
+        self.ready_made: dict[Hashable, ReadyMade] = {}
         self._entries: dict[Hashable, _Entry] = {}
+        self._kept: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # the entries' results, by id
         self._ranges: Any = None
         self._room = 0.0
         self._joined: tuple[list[_Entry], list[stamps.Contents]] = [], []  # entries, and all their contents
@@ -47,14 +56,13 @@ class Memo:
         return Memo, ()
 
     def clear(self) -> None:
-        self._entries, self._ranges, self._joined, self.calls = {}, None, ([], []), 0
+        self._entries, self._ranges, self._joined, self.ready_made = {}, None, ([], []), {}
 
     def begin(self, ranges: Any) -> None:
         """Start a call. `ranges` differs from the last call's if any range, or anything else of ours, has changed."""
         if ranges != self._ranges or self._contents_have_changed():
             self.clear()
             self._ranges, self._room = ranges, _limit()
-        self.calls += 1
 
     def _contents_have_changed(self) -> bool:
         entries, (known, contents) = list(self._entries.values()), self._joined
@@ -62,6 +70,13 @@ class Memo:
             contents = stamps.Contents.joined([entry.contents for entry in entries if entry.contents is not None])
             self._joined = entries, contents
         return any(part.have_changed() for part in contents)
+
+    def make_ready(self, key: Hashable, modules: Iterable[nn.Module], results: Sequence[Tensor | None]) -> None:
+        """`results` have just been recalled, or are tensors of `modules`, which hold all that they depend on."""
+        watch = stamps.Watch(modules)
+        own = {id(tensor) for tensor in watch.tensors}
+        if all(result is None or id(result) in own or self._kept.get(id(result)) is result for result in results):
+            self.ready_made[key] = ReadyMade(results, watch)
 
     def recall(
         self, key: Hashable, sources: Sequence[Tensor], size: int, compute: Callable[[], tuple[Tensor, ...]]
@@ -81,5 +96,6 @@ class Memo:
                 torch.cuda.current_stream(sources[0].device).synchronize()
             replaced = self._entries.get(key)
             self._entries[key] = _Entry(now, results, torch_private.version(results[0]), size, contents)
+            self._kept.update((id(result), result) for result in results)
             self._room -= size - (0 if replaced is None else replaced.size)
         return results

@@ -82,13 +82,13 @@ class CompiledTraining(_TracedActivations, Training):
         spec = quantizer.spec
         is_plain = quantizer.ready and quantizer.read_at_step and quantizer.table is not None
         is_plain = is_plain and quantizer.multiplier is None and quantizer.view == quantizer.shape
-        is_cast = fused.traced_family(weight) == "triton" and site.plan.kind in LAYERS and spec.format == "int"
-        if not (is_plain and is_cast) or self.simulation.weight_methods:
+        if (
+            not (is_plain and fused.traced_family(weight) and fused.supports(spec, False))
+            or self.simulation.weight_methods
+        ):
             return super().weight(site, quantizer, weight, bias)
-        from qat.backends.triton import ops
-
-        grid = *quantizer.parameters(self.learning), spec.qmin, spec.qmax, quantizer.block, spec.zero_point_shift
-        return ops.quantize_dequantize(weight, *grid, dtype=layer_dtype(weight))
+        grid = quantizer.block, spec.qmin, spec.qmax, spec.zero_point_shift
+        return traced.weight(weight, *quantizer.parameters(self.learning), *grid)
 
     def bias(self, site: Site, bias: Tensor) -> Tensor:
         grid, quantizer = site.input_grid, site.weights[0][1]

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat import torch_private
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
 from qat.fake_quantize import FakeQuantize
@@ -22,6 +21,7 @@ from qat.planning.plan import Plan
 from qat.quantizers.collection import QuantizerSet, State
 from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.range_gradients import RangeGradients
+from qat.simulation.resting import Rest
 from qat.simulation.sites import SiteTable
 from qat.simulation.watch import WeightWatch
 from qat.tables import some
@@ -99,7 +99,7 @@ class Simulation:
         modules = dict(scopes.named_scopes(self.model))
         self.sites.bind(modules)
         self.quantizers.bind(modules)
-        self.weight_only_layers = _weight_only_layers(self.flow, self.plan, modules)
+        self.rest = Rest(self.flow, self.sites, modules)
         self.fake_quantizers = [module for module in modules.values() if isinstance(module, FakeQuantize)]  # the user's
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -188,14 +188,6 @@ def _eval_only(flow: Dataflow, plan: Plan) -> frozenset[str]:
         for index, planned in enumerate(plan.quantizers if sites else ())  # a detector trains only with targets
         if index not in trained and planned.weight is None and planned.spec.scale is None and not planned.spec.dynamic
     )
-
-
-def _weight_only_layers(flow: Dataflow, plan: Plan, modules: dict[str, nn.Module]) -> frozenset[str]:
-    """The modules that quantize a weight, if that is all the plan does, and each of them has state of its own."""
-    if any(planned.weight is None or planned.weight.batch_norm is not None for planned in plan.quantizers):
-        return frozenset()
-    paths = frozenset(flow.nodes[site.node].path for site in plan.sites if site.weights)
-    return frozenset() if any(torch_private.is_stateless_leaf(modules[p]) for p in paths if p in modules) else paths
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -21,6 +21,8 @@ from qat.simulation.range_gradients import passes_through
 from qat.simulation.sites import Site
 
 _DATA = frozenset({Tensor.data.__get__, Tensor.data.__set__})  # type: ignore[attr-defined]
+_READS = "item tolist numpy __bool__ __int__ __float__ __index__ __array__ __contains__ equal nonzero is_nonzero"
+_NOTED = _DATA | {*ops.spellings(_READS)}
 
 
 def apply_grid(quantizer: Quantizer, x: Tensor, parameters: Parameters, block: tuple[int, ...] | None) -> Tensor:
@@ -58,6 +60,13 @@ class Executor(Call):
     def may_write(self, tensor: Tensor) -> None:
         """The model has reached for `tensor.data`, whose writes count no version."""
 
+    def _note(self, function: Any, args: ops.Args) -> None:
+        if function in _DATA:
+            self.simulation.rest.reaches_for_data = True
+            self.may_write(args[0])
+        else:
+            self.simulation.rest.reads_values = True
+
     @torch_private.only_inlined
     def __torch_function__(self, func: Any, types: Any, args: ops.Args = (), kwargs: ops.Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
@@ -70,8 +79,8 @@ class Executor(Call):
                 )
         else:
             index = ops.INDEX.get(func)
-            if index is None and func in _DATA:
-                self.may_write(args[0])
+            if index is None and func in _NOTED:
+                self._note(func, args)
             if (
                 index is not None
                 and self.skips_idle

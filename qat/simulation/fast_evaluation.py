@@ -22,7 +22,6 @@ from qat.simulation.fused_activations import LAYERS, FusedActivations, layer_dty
 from qat.simulation.sites import Site
 
 _NORM = ("running_mean", "running_var", "weight", "bias")
-_WATCHFUL = 64  # one call in so many, and the first ones, see every op, and so notice a path that the plan lacks
 
 
 class FastEvaluation(FusedActivations, CompiledEvaluation):
@@ -36,13 +35,17 @@ class FastEvaluation(FusedActivations, CompiledEvaluation):
         if self.remembers:
             versions = [(id(buffer), torch_private.version(buffer)) for buffer in simulation.state.buffers()]
             self.memo.begin((versions, [table.is_averaged for table in quantizers.tables]))
-            calls, layers = self.memo.calls, simulation.weight_only_layers
-            if layers and scope.path not in layers and calls > 2 and calls % _WATCHFUL and not simulation.config.strict:
-                self.rests, self.wakes_in = not torch.is_grad_enabled(), layers
+        self.ready_made = self.memo.ready_made if self.remembers and not self.disabled else {}
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         self.last_input = None
-        return result if self.rests else super().leave(module, args, kwargs, result)
+        if self.kind is not None and not self.rests:
+            self.kind.unseen = {key: count for key, count in self.counts.items() if key[0] not in self.wakes_in}
+        elif self.kind is not None:
+            if self.simulation.rest.weights_only:  # so no layer counts on another op's grid
+                return result
+            self.counts.update(self.kind.unseen)
+        return super().leave(module, args, kwargs, result)
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not (quantizer.ready and quantizer.read_at_step and self._may_keep(weight)):
@@ -86,6 +89,16 @@ class FastEvaluation(FusedActivations, CompiledEvaluation):
 
         # Its own tensors are those that the layer folds in, so only the layer's bias is still to be watched.
         return self._recall(site, own if layer.bias is None else [*own, layer.bias.plain()], 0, compute)
+
+    def remember(self, key: Any, site: Site, module: nn.Module, results: Sequence[Tensor | None]) -> None:
+        """Note that a stock module runs on these tensors, if they are all kept ones or its own, for the next call."""
+        layer = site.folded_into or site
+        owners, norm = {module, *([] if layer.bias is None else [layer.bias.module])}, layer.weights[0][1].norm
+        owners |= (
+            set() if norm is None else {ref.module for ref in (norm.mean, norm.variance, norm.weight, norm.bias) if ref}
+        )
+        if self.remembers and not self.disabled:
+            self.memo.make_ready(key, owners, results)
 
     def _may_keep(self, tensor: Tensor | None) -> bool:
         return self.remembers and type(tensor) in fused.PLAIN_TYPES and not torch.compiler.is_compiling()

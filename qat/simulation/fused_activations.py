@@ -14,7 +14,8 @@ from qat.backends import fused
 from qat.backends.operands import RELU, RELU6, Clip, Ranges
 from qat.intercept import ops
 from qat.quantizers.ranges import Quantizer, RangeTable
-from qat.simulation.executor import Executor
+from qat.simulation.executor import Executor, Training
+from qat.simulation.resting import Kind
 from qat.simulation.sites import Site
 
 # Autocast casts the weights of these, and they never write to them.
@@ -62,6 +63,14 @@ class FusedActivations(Executor):
     passive: Container[tuple[str, str]] = ()  # the modules and ops at which there is nothing to do
     last_input: _Input | None = None
     grids: dict[RangeTable, _Grids | None]
+    kind: Kind | None = None
+
+    def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().enter(args, kwargs)
+        config, scope = self.simulation.config, self.scope
+        if scope is not None and self.replay is None and not (config.strict or config.methods.distill):
+            self.kind, self.rests = self.simulation.rest.meet(scope.path, isinstance(self, Training), args, kwargs)
+            self.wakes_in = self.simulation.rest.wakes_in
 
     def may_write(self, tensor: Tensor) -> None:
         self.last_input = None

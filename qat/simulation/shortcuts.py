@@ -23,22 +23,39 @@ from qat.simulation.fused_activations import FusedActivations
 from qat.simulation.sites import Site
 
 
-def _layer(call: FusedActivations, site: Site, module: Any, x: Tensor) -> Tensor | None:
+def _operands(call: FusedActivations, site: Site, module: Any, x: Tensor) -> list[Any] | None:
     own = torch_private.own_parameters(module)
     weight, bias = own.get("weight"), own.get("bias", ...)  # pruning takes them out of there
-    is_conv = type(module) is nn.Conv2d
     if type(weight) is not nn.Parameter or not (bias is None or type(bias) is nn.Parameter):
-        return None
-    if is_conv and module.padding_mode != "zeros":
         return None
     operands: list[Any] = [x, weight] if bias is None else [x, weight, bias]
     call.quantize_operands(site, operands)
-    if is_conv:
-        bias = None if bias is None else operands[2]
-        y = F.conv2d(operands[0], operands[1], bias, module.stride, module.padding, module.dilation, module.groups)
-    else:
-        y = F.linear(*operands)
-    return _output(call, site, y)
+    return [*operands, None] if bias is None else operands
+
+
+def _deployed_operands(call: FastEvaluation, site: Site, module: Any, x: Tensor) -> list[Any] | None:
+    if torch.is_grad_enabled() or len(site.weights) != 1 or len(site.inputs) > 1:
+        return _operands(call, site, module, x)
+    key = site, torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    made = call.ready_made.get(key)
+    if made is not None and made.watch.sees_no_change():
+        return [call.operand(site, site.inputs[0][1], x) if site.inputs else x, *made.results]
+    operands = _operands(call, site, module, x)
+    if operands is not None and all(slot == 0 for slot, _ in site.inputs):
+        call.remember(key, site, module, operands[1:])
+    return operands
+
+
+def _linear(operands: Callable[..., Any], call: FusedActivations, site: Site, module: Any, x: Tensor) -> Tensor | None:
+    found = operands(call, site, module, x)
+    return None if found is None else _output(call, site, F.linear(*found))
+
+
+def _conv(operands: Callable[..., Any], call: FusedActivations, site: Site, module: Any, x: Tensor) -> Tensor | None:
+    if module.padding_mode != "zeros" or (found := operands(call, site, module, x)) is None:
+        return None
+    x, weight, bias = found
+    return _output(call, site, F.conv2d(x, weight, bias, module.stride, module.padding, module.dilation, module.groups))
 
 
 def _output(call: FusedActivations, site: Site, y: Tensor) -> Tensor:
@@ -54,11 +71,16 @@ def _deployed_norm(call: FastEvaluation, site: Site, module: Any, x: Tensor) -> 
         return _unary(call, site, module, x)
     if module.training or x.ndim != 4 or site.inputs or site.weights or call.disabled:
         return None
-    own = [torch_private.own_tensor(module, name) for name in ("running_mean", "running_var", "weight", "bias")]
-    kept = None if any(tensor is None for tensor in own) else call.norm(site, own)
-    if kept is None:
-        return None
-    mean, variance, weight, bias = kept
+    made = None if torch.is_grad_enabled() else call.ready_made.get(site)
+    if made is not None and made.watch.sees_no_change():
+        mean, variance, weight, bias = made.results
+    else:
+        own = [torch_private.own_tensor(module, name) for name in ("running_mean", "running_var", "weight", "bias")]
+        kept = None if any(tensor is None for tensor in own) else call.norm(site, own)
+        if kept is None:
+            return None
+        call.remember(site, site, module, kept)
+        mean, variance, weight, bias = kept
     return _output(call, site, F.batch_norm(x, mean, variance, weight, bias, eps=module.eps))
 
 
@@ -94,6 +116,8 @@ def _run(
         return None
     if scope.replaced is not None or type(module).forward is not forward:
         return None
+    if kind is None and not (module.training and module.p):
+        return args[0]
     table = call.simulation.sites
     with torch_private.without_modes():
         if kind is None or (scope.path, kind) in call.passive:
@@ -113,8 +137,8 @@ def _run(
 
 
 _STOCK: dict[type[nn.Module], tuple[str | None, Callable[..., Tensor | None]]] = {
-    nn.Conv2d: ("conv", _layer),
-    nn.Linear: ("linear", _layer),
+    nn.Conv2d: ("conv", partial(_conv, _operands)),
+    nn.Linear: ("linear", partial(_linear, _operands)),
     nn.BatchNorm2d: ("batch_norm", _unary),
     nn.LayerNorm: ("layer_norm", _unary),
     nn.GELU: ("gelu", _unary),
@@ -130,5 +154,7 @@ class DirectTraining(FastTraining):
 
 class DirectEvaluation(FastEvaluation):
     shortcuts = DirectTraining.shortcuts | {
-        nn.BatchNorm2d: partial(_run, nn.BatchNorm2d.forward, "batch_norm", _deployed_norm)
+        nn.BatchNorm2d: partial(_run, nn.BatchNorm2d.forward, "batch_norm", _deployed_norm),
+        nn.Conv2d: partial(_run, nn.Conv2d.forward, "conv", partial(_conv, _deployed_operands)),
+        nn.Linear: partial(_run, nn.Linear.forward, "linear", partial(_linear, _deployed_operands)),
     }

@@ -35,13 +35,9 @@ def quantize_dequantize(
     qmax: int,
     block_size: BlockSize = None,
     zero_point_shift: float = 0.0,
-    *,
-    dtype: torch.dtype | None = None,
 ) -> Tensor:
     blocks = block_shape(input.shape, scale, offset, block_size)
-    return _forward(
-        "quantize_dequantize", input, scale, offset, qmin, qmax, blocks, zero_point_shift, dtype or input.dtype
-    )
+    return _forward("quantize_dequantize", input, scale, offset, qmin, qmax, blocks, zero_point_shift, input.dtype)
 
 
 @_forward.register_fake
