@@ -133,10 +133,18 @@ def _save(simulation: Simulation, module: nn.Module, state: dict[str, Tensor], p
 
 def _load(simulation: Simulation, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     own = {key: state.pop(key) for key in list(state) if key.startswith(prefix + PREFIX)}
-    if own and pieces.is_piece(simulation.model, state, prefix):
-        pieces.gather(simulation.model, own, partial(_take, simulation, prefix))
-    else:
+    if not pieces.is_piece(simulation.model, state, prefix):
         _take(simulation, prefix, own)
+    elif own:
+        pieces.gather(simulation.model, own, partial(_take_pieces, simulation, prefix))
+    elif simulation.watch.expects_weights:
+        simulation.watch.expect_weights()
+
+
+def _take_pieces(simulation: Simulation, prefix: str, state: dict[str, Tensor]) -> bool:
+    if is_whole := _take(simulation, prefix, state):
+        simulation.watch.expect_weights()  # files come in any order
+    return is_whole
 
 
 def _take(simulation: Simulation, prefix: str, state: dict[str, Tensor]) -> bool:

@@ -79,7 +79,7 @@ def _has_matrix(module: nn.Module) -> bool:
     return any(not nn.parameter.is_lazy(own) and own.ndim > 1 for own in module.parameters(recurse=False))
 
 
-def _shape(value: Any) -> Hashable:
+def _shape(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.ndim if value.is_nested else value.shape
     if isinstance(value, dict):

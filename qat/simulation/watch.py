@@ -47,6 +47,12 @@ class WeightWatch:
         self._moved = 0.0  # at the last look
         self._has_trained = self._trains_in_eval = self._has_told = False
         self._was_loaded = False  # look at the next call, whatever its mode
+        self.expects_weights = False
+
+    def expect_weights(self) -> None:
+        """The ranges have come in one file of several. Until the next call, the others bring the weights they suit."""
+        self.forget()
+        self.expects_weights = True
 
     def settle(self, tables: list[RangeTable]) -> None:
         """The ranges suit the weights as they are now."""
@@ -104,7 +110,7 @@ class WeightWatch:
 
     def is_due(self, tables: list[RangeTable], training: bool) -> bool:
         """Whether to look at this call. Looking waits for the device, so a loop that steps never does."""
-        self._calls += 1
+        self._calls, self.expects_weights = self._calls + 1, False
         if training and self._has_trained and self._calls.bit_count() == 1:
             self._trained_on = self._sample()  # not their versions, which fused optimizers leave as they are
         self._has_trained |= training

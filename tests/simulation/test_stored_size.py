@@ -35,3 +35,17 @@ def test_bytes_for_each_range_of_a_weight(overrides, size):
     observer = qat.quantizers(resumed)["0.weight"].observer
     assert (observer.min_val < observer.max_val).all()
     assert torch.equal(trained(resumed, x)(x), trained(model, x)(x))
+
+
+@pytest.mark.filterwarnings("error::qat.QatWarning")
+@pytest.mark.parametrize("order", [1, -1])
+def test_ranges_and_weights_may_come_in_pieces_in_any_order(order):
+    x = torch.randn(8, 32)
+    nets = (nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)) for _ in range(2))
+    model, other = (qat.calibrate(qat.prepare(net, "w4g32", (x,)), [x]).eval() for net in nets)
+    for key, value in list(model.state_dict().items())[::order]:
+        other.load_state_dict({key: value}, strict=False)
+    assert torch.equal(other(x), model(x))
+    other.load_state_dict({"0.weight": -model[0].weight}, strict=False)
+    with pytest.warns(qat.QatWarning, match="weights have changed"):
+        other(x)
