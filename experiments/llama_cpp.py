@@ -25,7 +25,7 @@ import qat
 from qat.tasks.language import CausalLM
 
 # Each is llama-quantize's type, and whether it gets an importance matrix. The first is the baseline.
-RIVALS = (("Q4_0", False), ("Q4_0", True), ("Q4_K_M", False), ("Q4_K_M", True), ("--pure Q5_0", True))
+RIVALS = (("Q4_0", False), ("Q4_0", True), ("Q4_K_M", False), ("Q4_K_M", True))
 
 
 def llama(program: str, *arguments: object) -> str:
@@ -91,8 +91,7 @@ def rivals(given: argparse.Namespace) -> dict[str, Path]:
     files = {"float": source}
     for kind, is_weighted in RIVALS:
         name = f"`llama-quantize {kind}`" + (", with an importance matrix" if is_weighted else "")
-        *flags, kind = kind.split()
-        flags += ["--imatrix", str(matrix)] if is_weighted else []
+        flags = ("--imatrix", matrix) if is_weighted else ()
         file = files[name] = given.results / f"{kind}{'-imatrix' * is_weighted}.gguf"
         if not file.exists():
             llama("quantize", *flags, source, file, kind, given.threads)
