@@ -71,7 +71,7 @@ class QuantConfig:
             return _FLOAT
         draft = self._draft()
         for rule in [*(rule for rule in self.rules if rule.selects(module_path, op_kind)), *named]:
-            draft.apply(rule)
+            draft.apply(rule, explicit=not rule.optional)
         wanted = set(draft.quantized)
         for rule in self.target.rules:
             if rule.selects(module_path, op_kind):
@@ -152,7 +152,7 @@ class QuantConfig:
 
     def _fitted(self, rule: Rule, key: str) -> Draft:
         draft = self._draft()
-        draft.apply(rule)
+        draft.apply(rule, explicit=not rule.optional)
         draft.finish(key)
         self.target.fit(draft, key)
         return draft

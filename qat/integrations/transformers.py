@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from accelerate.utils import send_to_device
@@ -41,7 +41,8 @@ class QuantizationAwareTraining(TrainerCallback):
         include: Patterns of the only submodules to quantize.
         calibration_data: Batches of the model's keyword arguments, to calibrate on in place of the training data.
         requantize: Take only the weights of a checkpoint or model that has another precision, and calibrate anew.
-        capture: Replay the forward and backward passes as CUDA graphs.
+        capture: Replay the forward and backward passes as CUDA graphs. "auto" does so on a single GPU, for the modules
+            that allow it.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class QuantizationAwareTraining(TrainerCallback):
         include: str | Iterable[str] | None = None,
         calibration_data: Iterable[Any] | None = None,
         requantize: bool = False,
-        capture: bool = False,
+        capture: bool | Literal["auto"] = False,
     ) -> None:
         self.config = get_config(config)
         if include is not None:
@@ -74,7 +75,7 @@ class QuantizationAwareTraining(TrainerCallback):
     def _join(self, trainer: Any) -> None:
         if trainer is self._trainer:
             return
-        _check_strategy(trainer, self.capture)
+        _check_strategy(trainer, bool(self.capture) and self.capture != "auto")
         self._trainer = trainer
         # Before the callbacks that report, so that they get the ranges' statistics. The first one sets the flow.
         first, *others = (callback for callback in trainer.callback_handler.callbacks if callback is not self)
@@ -112,8 +113,9 @@ class QuantizationAwareTraining(TrainerCallback):
         self._phases.begin(loop)
         if isinstance(tokenizer := given.get("processing_class"), PreTrainedTokenizerBase):
             trained_tokenizers[loop.model] = tokenizer
-        if self.capture:
-            cuda_graphs.enable(loop.model)
+        is_on_one_gpu = args.device.type == "cuda" and args.world_size == 1 and not self._trainer.is_fsdp_enabled
+        if self.capture and (is_on_one_gpu or self.capture != "auto"):
+            cuda_graphs.enable(loop.model, optional=self.capture == "auto")
         if args.eval_on_start:
             self.on_step_begin(args, state, control)
 

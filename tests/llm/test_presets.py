@@ -65,6 +65,13 @@ def test_skip_false_gives_a_tied_embedding_and_head_one_grid():
     torch.testing.assert_close(model.lm_head(torch.eye(32)).T, expected)
 
 
+def test_a_target_adapts_a_presets_rules_but_not_the_users():
+    assert qat.get_config("a8w4g32", target="xnnpack").resolve("a", "linear").input_activation.mapping == "affine"
+    own = {"base": "a8w4g32", "rules": [{"op": "linear", "input_activation": {"mapping": "symmetric"}}]}
+    with pytest.raises(qat.ConfigError, match="mapping=symmetric"):
+        qat.get_config(own, target="xnnpack").resolve("a", "linear")
+
+
 def test_an_indivisible_width_is_refused_with_the_ways_out():
     model = build(intermediate_size=48)
     with pytest.raises(qat.ConfigError, match=r"down_proj.weight sums over 48 .* weight.indivisible=channel"):

@@ -72,7 +72,7 @@ def test_another_precision_resumes_only_when_told_to(tmp_path):
     with pytest.raises(qat.QatError, match="quantized as w4g32, but this run is w3g32"):
         trainer(fresh(), tmp_path, "w3g32").train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
     run = trainer(fresh(), tmp_path, None)
-    run.add_callback(QuantizationAwareTraining(config(base="w3g32"), requantize=True))
+    run.add_callback(QuantizationAwareTraining(config(base="w3g32"), requantize=True, capture="auto"))
     run.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
     assert {handle.spec.bits for handle in qat.quantizers(run.model).values()} == {3}
 
