@@ -124,10 +124,7 @@ def test_tflite_needs_its_target():
 def test_xnnpack_takes_tokens_with_grouped_weights(tmp_path):
     x = torch.randn(1, 5, 128)
     model = nn.Sequential(nn.Linear(128, 256, bias=False), nn.SiLU(), nn.Linear(256, 64))
-    tokens = {"op": "linear", "input_activation": {"bits": 8, "granularity": "token"}}
-    result = qat.export(
-        nets.calibrated(model, {"base": "w4g32", "rules": [tokens]}, x, "xnnpack"), tmp_path / "net.pte", x
-    )
+    result = qat.export(nets.calibrated(model, "a8w4g32", x, "xnnpack"), tmp_path / "net.pte", x)
     assert result.undelegated == () and result.size < 0.75 * (128 + 64) * 256
     # Its ranges for the tokens, and its scales in bfloat16, are not quite the simulation's.
     assert (load_runner(result.path)(x)[0] - model(x)).norm() < 0.02 * model(x).norm()
