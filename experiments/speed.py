@@ -46,7 +46,7 @@ class Row(NamedTuple):
     workload: str
     precision: str = "a8w8"
     overrides: tuple[str, ...] = ()
-    length: Length = Length(16, 100)
+    length: Length = Length(12, 100)
     captures: bool = False
     compiles: bool = False
     generates: bool = False
