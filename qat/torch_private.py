@@ -65,6 +65,12 @@ def is_sharded(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def has_sharded_parts(model: nn.Module) -> bool:
+    """Also while FSDP has gathered their parameters, which then look like any others."""
+    is_possible = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return is_possible and any("_is_fsdp_managed_module" in vars(module) for module in model.modules())
+
+
 def dispatched_as(function: Any) -> list[Any]:
     """What a mode sees when `function` is called: a custom op shows up as one of its overloads."""
     if isinstance(function, torch.library.CustomOpDef):

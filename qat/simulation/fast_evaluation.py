@@ -32,6 +32,8 @@ class FastEvaluation(FusedActivations, CompiledEvaluation):
         self.remembers = not (selection.name == "torch_builtins" or self.memo.is_blind or quantizers.is_capturing())
         self.remembers &= torch_private.is_stored(simulation.state.multipliers) and quantizers.device.type != "meta"
         self.remembers &= quantizers.device.type != "cuda" or cuda_has_triton()  # which takes the checksums
+        # FSDP frees memory by resizing it, which PyTorch cannot do to memory that a stamp has marked.
+        self.remembers &= not torch_private.has_sharded_parts(simulation.model)
         if self.remembers:
             versions = [(id(buffer), torch_private.version(buffer)) for buffer in simulation.state.buffers()]
             self.memo.begin((versions, [table.is_averaged for table in quantizers.tables]))
