@@ -28,7 +28,7 @@ _LAZY = {
     "QuantizedCheckpointMixin": "qat.checkpoint",
     "load": "qat.checkpoint",
 }
-_LAZY_MODULES = ("callbacks", "capture", "metrics", "tasks")
+_LAZY_MODULES = ("callbacks", "capture", "integrations", "metrics", "tasks")
 
 __all__ = [
     "ConfigError",
