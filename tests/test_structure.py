@@ -63,7 +63,7 @@ def test_the_files_that_the_architecture_names_exist():
 
 
 # File names, and keys of the app's configs.
-NOT_PYTHON = re.compile(r"qat\.(ckpt|json|epochs|lr|steps)$")
+NOT_PYTHON = re.compile(r"qat\.(ckpt|json|safetensors|epochs|lr|steps)$")
 
 
 @pytest.mark.slow
