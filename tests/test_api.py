@@ -19,6 +19,7 @@ def test_a_batch_with_labels_points_to_forward():
         qat.step(nn.Linear(4, 4))
 
 
+@pytest.mark.slow
 def test_importing_loads_nothing_heavy():
     heavy = {"hydra", "lightning", "matplotlib", "numba", "onnx", "onnxruntime", "triton", "wandb"}
     code = f"import sys, qat; print(*sorted({heavy} & sys.modules.keys()))"

@@ -27,6 +27,7 @@ def names_in(folder):
     return sorted(path.name for path in Path(folder).iterdir())
 
 
+@pytest.mark.slow
 def test_runs_of_one_second_each_get_a_folder():
     for seed in range(3):
         main([*UNTRAINED, f"seed={seed}"])

@@ -42,6 +42,7 @@ def test_resuming_after_sigkill_needs_only_the_folder():
     assert_same_run("whole", "resumed")
 
 
+@pytest.mark.slow
 def test_a_finished_checkpoint_is_measured_without_training_at_its_own_precision():
     whole = train(*RUN, folder="whole")
     shutil.copy("whole/checkpoints/qat.ckpt", "epoch=1-step=8.ckpt")
@@ -52,6 +53,7 @@ def test_a_finished_checkpoint_is_measured_without_training_at_its_own_precision
     assert alone["stages"] == {"qat": whole["stages"]["qat"]}
 
 
+@pytest.mark.slow
 def test_a_float_checkpoint_goes_on_at_another_precision():
     first = train(*RUN, folder="first")
     second = train(*TINY, "ckpt_path=first/checkpoints/float.ckpt")
@@ -60,6 +62,7 @@ def test_a_float_checkpoint_goes_on_at_another_precision():
     assert second["stages"]["qat"]["size_bytes"] > first["stages"]["qat"]["size_bytes"]
 
 
+@pytest.mark.slow
 def test_a_run_from_before_its_preset_rounded_late_goes_on_as_it_began(capsys):
     arguments = (*TINY, "precision=w4g32", "precision.weight.indivisible=channel")
     train(*arguments, "precision.schedule.compensate=null", folder="earlier")

@@ -132,6 +132,7 @@ def test_a_computed_weight_counts_once_at_its_bit_width(change, calls):
     assert stored_size(model) == (64 * 4 + 8 * 32 + 8 * 32) / 8
 
 
+@pytest.mark.slow
 def test_a_precision_file_keeps_its_target_and_takes_overrides():
     Path("my chip.yaml").write_text("base: a8w8\ntarget: arm\nmode: calibrate\n")
     results = train(*TINY, "precision=my chip.yaml", "precision.weight.bits=4")
@@ -140,6 +141,7 @@ def test_a_precision_file_keeps_its_target_and_takes_overrides():
     assert train(*TINY, "precision=my chip.yaml", "target=xnnpack", folder="other")["target"] == "xnnpack"
 
 
+@pytest.mark.slow
 def test_a_bit_budget_leaves_a_precision_file_that_gives_the_same_model():
     results = train(*TINY, "precision=a8w4", "precision.methods.average_bits=5")
     assert train(*TINY, "precision=run/precision.yaml", folder="again")["stages"] == results["stages"]
@@ -173,6 +175,7 @@ def test_starting_from_a_float_checkpoint(kind):
     assert Path("run/report.html").is_file()
 
 
+@pytest.mark.slow
 def test_exporting_a_finished_run(capsys):
     first = train(*TINY, "precision=a8w4", folder="first")
     Path("fits.txt").unlink()

@@ -39,6 +39,7 @@ def as_dict(items):
     return {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
+@pytest.mark.slow
 def test_a_sweep_is_one_group_with_config_metrics_ranges_and_report():
     logged = ("logger=wandb", "logger.offline=true", "trainer.log_every_n_steps=2")
     main(["-m", *TINY, *logged, "precision=a8w8,a8w4", "hydra.sweep.dir=sweeps/mine"])

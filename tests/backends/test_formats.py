@@ -63,6 +63,7 @@ def test_it_trains_evaluates_and_is_restored():
     assert torch.equal(restored.eval()(X), model(X))
 
 
+@pytest.mark.slow
 def test_it_compiles_into_one_graph():
     model = calibrated()
     y = torch.compile(model, backend="aot_eager", fullgraph=True)(X)

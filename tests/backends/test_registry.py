@@ -117,6 +117,7 @@ def test_a_gpu_without_triton_runs_the_reference_and_says_so_once(monkeypatch):
     assert fused.kernels_for(x).__name__ == "qat.backends.triton.kernels"
 
 
+@pytest.mark.slow
 def test_importing_loads_no_compiler():
     code = "import sys, qat.backends; sys.exit(bool({'triton', 'numba'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

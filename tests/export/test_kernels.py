@@ -54,6 +54,7 @@ def test_a_transformer_s_products_reach_integer_kernels(tmp_path):
     assert exported.verification.float_layers == ()
 
 
+@pytest.mark.slow
 def test_grouped_weights_reach_matmulnbits(tmp_path):
     x = torch.randn(2, 3, 64)
     model = calibrated(nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 8)), "w4g32", x)
@@ -90,6 +91,7 @@ def test_an_embedding_gathers_codes_in_executorch(tmp_path):
     assert {value.dtype for value in values if value.shape == (1000, 32)} == {torch.int8}
 
 
+@pytest.mark.slow
 def test_verify_lists_the_layers_in_float_and_says_why_a_file_is_slower(tmp_path, monkeypatch):
     monkeypatch.setattr(speed, "median_seconds", lambda calls: [0.003, 0.002])
     with pytest.warns(QatWarning, match="1.50 times as long .* no kernels for more than 8 bits"):

@@ -55,6 +55,7 @@ def registered(monkeypatch):
     monkeypatch.setattr(formats, "FORMATS", (*formats.FORMATS, formats.Entry("plain", ".plain", f"{__name__}:Plain")))
 
 
+@pytest.mark.slow
 def test_it_is_written_verified_and_run(tmp_path):
     model, x = nets.trained("a8w8"), nets.held_out(64)
     result = qat.export(model, tmp_path / "net.plain", x[:16], verify=[x])

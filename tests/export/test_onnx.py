@@ -99,6 +99,7 @@ def test_other_configs(tmp_path, settings):
     assert all(layer.max_steps == 1 and layer.share < 0.005 for layer in verification.layers)
 
 
+@pytest.mark.slow
 def test_a_clip_inside_its_grid_still_fuses(tmp_path):
     fixed = "rules=[{match:stem.2,output_activation:{scale:0.03,zero_point:-100}}]"
     model, path, x = nets.trained("a8w8", "onnx", fixed), tmp_path / "net.onnx", nets.held_out()
@@ -141,6 +142,7 @@ class Unusual(nn.Module):
         return self.twice(100 * x)
 
 
+@pytest.mark.slow
 def test_grouped_transposed_conv_zero_gain_lstm_and_a_layer_called_twice(tmp_path):
     x, path = torch.randn(16, 4, 3), tmp_path / "net.onnx"
     model = nets.calibrated(Unusual(), "a8w8", x)
@@ -149,6 +151,7 @@ def test_grouped_transposed_conv_zero_gain_lstm_and_a_layer_called_twice(tmp_pat
     assert [name for name in tensors(path) if name.startswith("twice.weight") and "/" not in name] == ["twice.weight"]
 
 
+@pytest.mark.slow
 def test_encodings_and_their_float_model_give_the_simulation(tmp_path):
     model, x = nets.trained("a8w4"), nets.held_out()
     result = qat.export(model, tmp_path / "net.encodings", x[:2])

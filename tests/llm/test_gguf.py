@@ -8,7 +8,7 @@ from tests.llm import llama_cpp
 from tests.llm.llama_cpp import TEMPLATE, TEXT, needs_llama_cpp
 from tests.llm.tiny import build, calibrated, tokens
 
-pytestmark = pytest.mark.filterwarnings("error::qat.QatWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::qat.QatWarning")]
 
 SIZES = {"vocab_size": 352, "hidden_size": 64, "num_key_value_heads": 1, "max_position_embeddings": 256}
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}

@@ -14,7 +14,7 @@ from qat.integrations.transformers import QuantizationAwareTraining
 from tests.llm.tiny import build, calibrated, logits
 from tests.llm.trainers import DATA, SHARDED, SLOWLY, fresh, scales, sft, trainer, with_lora
 
-pytestmark = pytest.mark.filterwarnings("error::qat.QatWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::qat.QatWarning")]
 
 THROUGHOUT = "schedule.compensate=null"
 HEAD = {"base": "w4g32", "rules": [{"match": "lm_head", "weight": {"bits": 3, "group_size": 32, "learned": True}}]}
@@ -246,7 +246,6 @@ def test_every_function_takes_a_wrapped_model(tmp_path, library):
     assert torch.equal(logits(model), in_float)
 
 
-@pytest.mark.slow
 def test_fsdp2_on_two_ranks_trains_and_resumes_as_one_process_does(tmp_path):
     script = Path(__file__).with_name("trainers.py")
     launch = [

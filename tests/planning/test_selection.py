@@ -52,6 +52,7 @@ def test_a_tensor_left_in_float_is_not_rounded_by_its_readers(name, target):
     assert is_unrounded and levels(given) > 1000
 
 
+@pytest.mark.slow
 def test_a_tensor_given_16_bits_keeps_them_through_pooling_to_its_readers(tmp_path):
     model = quantized([{"tensor": ":relu", "activation": {"bits": 16}}])
     assert bits(model) == {**bits(quantized([])), ":relu": 16}

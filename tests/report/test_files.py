@@ -83,6 +83,7 @@ def test_paths_that_cannot_work(report, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["taken.html"]
 
 
+@pytest.mark.slow
 def test_a_thousand_sites(tmp_path):
     everywhere = config("a16w16", "placement=every_op")
     model = quantized(nn.Sequential(*(Residual(4) for _ in range(250))), everywhere, vectors(1, 16, 4))

@@ -133,6 +133,7 @@ def test_every_change_is_noticed(change, device):
         assert torch.equal(after, reference(model, x)) and not torch.equal(after, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [0, 70_000, -1])
 @torch.no_grad()
 def test_checksums_notice_a_write_that_leaves_no_mark(place):

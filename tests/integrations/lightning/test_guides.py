@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 from qat.simulation.core import simulation_of
@@ -10,6 +11,7 @@ from qat.simulation.core import simulation_of
 DOCS = Path(__file__).parents[3] / "docs"
 
 
+@pytest.mark.slow
 def test_the_examples_run():
     names = {"__name__": __name__}
     for page in ("callback.md", "checkpoints.md"):

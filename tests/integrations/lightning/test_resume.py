@@ -56,6 +56,7 @@ def resumes_exactly(folder, saver, steps=None, **options):
         assert not differing(expected, state), path.name
 
 
+@pytest.mark.slow
 def test_from_every_step(tmp_path):
     resumes_exactly(tmp_path, {"every_n_train_steps": 1}, range(1, 18), max_epochs=3)
 
@@ -229,6 +230,7 @@ def test_in_a_new_process_after_sigkill():
     assert torch.cat(predicted).tolist() == scores["outputs"]
 
 
+@pytest.mark.slow
 def test_with_widths_and_rounding_chosen_at_calibration(tmp_path):
     precision = ("a8w4", "methods.average_bits=5.5", "methods.compensate=true")
     resumes_exactly(tmp_path, {"every_n_train_steps": 1}, (2, 5, 12), precision=precision, max_epochs=3)
