@@ -122,5 +122,5 @@ class Contents(NamedTuple):
         """One launch, for which it waits."""
         from qat.backends.triton.checksums import checksums
 
-        has_moved = list(map(torch_private.storage_address, self.tensors)) != self.addresses  # as FSDP frees memory
+        has_moved = list(map(torch_private.storage_address, self.tensors)) != self.addresses  # a resized storage
         return has_moved or not torch.equal(checksums(self.table), self.sums)

@@ -14,7 +14,7 @@ from qat.backends.registry import cuda_has_triton, selection
 from qat.backends.tensor_lists import WeightList
 from qat.intercept import ops
 from qat.intercept.scopes import Scope
-from qat.quantizers.weights import WeightQuantizer
+from qat.quantizers.weights import TensorRef, WeightQuantizer
 from qat.simulation.compiled import CompiledEvaluation
 from qat.simulation.core import Simulation
 from qat.simulation.evaluation import Evaluation
@@ -94,13 +94,10 @@ class FastEvaluation(FusedActivations, CompiledEvaluation):
 
     def remember(self, key: Any, site: Site, module: nn.Module, results: Sequence[Tensor | None]) -> None:
         """Note that a stock module runs on these tensors, if they are all kept ones or its own, for the next call."""
-        layer = site.folded_into or site
-        owners, norm = {module, *([] if layer.bias is None else [layer.bias.module])}, layer.weights[0][1].norm
-        owners |= (
-            set() if norm is None else {ref.module for ref in (norm.mean, norm.variance, norm.weight, norm.bias) if ref}
-        )
         if self.remembers and not self.disabled:
-            self.memo.make_ready(key, owners, results)
+            layer = site.folded_into or site
+            refs = filter(None, [layer.bias, *_norm_tensors(layer.weights[0][1])])
+            self.memo.make_ready(key, {module, *(ref.module for ref in refs)}, results)
 
     def _may_keep(self, tensor: Tensor | None) -> bool:
         return self.remembers and type(tensor) in fused.PLAIN_TYPES and not torch.compiler.is_compiling()
@@ -128,7 +125,9 @@ class FastEvaluation(FusedActivations, CompiledEvaluation):
 
 def _sources(quantizer: WeightQuantizer, given: list[Tensor | None]) -> list[Tensor | None]:
     """The model's tensors on which a deployed weight depends. None stands for one that is not stored whole."""
-    sources: list[Tensor | None] = [tensor for tensor in given if tensor is not None]
-    if (norm := quantizer.norm) is not None:
-        sources += [ref.plain() for ref in (norm.mean, norm.variance, norm.weight, norm.bias) if ref is not None]
-    return sources
+    return [*(tensor for tensor in given if tensor is not None), *(ref.plain() for ref in _norm_tensors(quantizer))]
+
+
+def _norm_tensors(quantizer: WeightQuantizer) -> list[TensorRef]:
+    norm = quantizer.norm
+    return [] if norm is None else [ref for ref in (norm.mean, norm.variance, norm.weight, norm.bias) if ref]
