@@ -87,6 +87,20 @@ class NumberFormat:
         """Which level each element is, from 0 for the lowest."""
         return torch.bucketize(elements, elements.new_tensor(self.elements))
 
+    def neighbours(self, x: Tensor, scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+        """The values of the grid below and above `x`. Where `x` is clamped, both are that end of the grid.
+
+        `scale` and `offset` broadcast against `x`. If `x` lies on the grid, it is one of the two.
+        """
+        origin = offset + self.shift
+        first, second = ((element + origin) * scale for element in self._around(x / scale - origin))
+        return torch.minimum(first, second), torch.maximum(first, second)
+
+    def _around(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        elements = x.new_tensor(self.elements)
+        above = torch.bucketize(x.contiguous(), elements, right=True)
+        return elements[(above - 1).clamp_(min=0)], elements[above.clamp(max=self.levels - 1)]
+
     def limits(self, scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
         """The lowest and the highest value on the grid."""
         origin = offset + self.shift
@@ -153,6 +167,10 @@ class Integers(NumberFormat):
 
     def index(self, elements: Tensor) -> Tensor:
         return (elements - self.lowest).long()
+
+    def _around(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        below = x.floor()
+        return below.clamp(self.lowest, self.highest), (below + 1).clamp_(self.lowest, self.highest)
 
     def qparams(self, lo: Tensor, hi: Tensor) -> tuple[Tensor, Tensor]:
         """The zero point is the code of zero, and fractional only in the float domain without `preserve_zero`."""

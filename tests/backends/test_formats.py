@@ -95,6 +95,20 @@ def test_a_searched_range_is_about_the_best_one(observer):
     assert (quantizer(x) - x).square().mean() < 1.01 * best
 
 
+@pytest.mark.parametrize(
+    ("format", "scale", "offset", "below", "above"),
+    [
+        (E2M1(-6, 6, "symmetric"), 2.0, 0.0, [-12, -3, 0, 8, 12], [-12, -2, 1, 12, 12]),
+        (formats.Integers(0, 7), 2.0, -2.0, [-4, -4, 0, 8, 10], [-4, -2, 2, 10, 10]),
+        (formats.Integers(-8, 7, "symmetric_signed"), -2.0, 0.0, [-14, -4, 0, 8, 16], [-14, -2, 2, 10, 16]),
+        (formats.Integers(-2, 1, "symmetric", shift=0.5), 2.0, 0.0, [-3, -3, -1, 3, 3], [-3, -1, 1, 3, 3]),
+    ],
+)
+def test_the_neighbours_of_a_value(format, scale, offset, below, above):
+    found = format.neighbours(torch.tensor([-20, -2.5, 0.3, 9, 20]), torch.tensor(scale), torch.tensor(offset))
+    assert [values.tolist() for values in found] == [below, above]
+
+
 def test_gptq_leaves_the_weights_on_its_elements():
     weight = calibrated(methods={"compensate": True})[0].weight / torch.tensor([[1.0], [0.5]])
     assert set(weight.flatten().tolist()) <= set(E2M1.elements)
