@@ -44,6 +44,9 @@ class Method(RangeModule):
     def after_calibration(self, simulation: Simulation, runs: Sequence[Callable[[], Any]]) -> None:
         """Called once `calibrate` has set the ranges. `runs` has `FIRST_BATCHES`, or all if `keeps_batches`."""
 
+    def before_call(self, call: scopes.Call) -> None:
+        """Called before an outermost training call enters its mode."""
+
     def after_call(self, call: scopes.Call, module: nn.Module, args: Args, kwargs: Kwargs, result: Any) -> Any:
         """The result of an outermost training call, which has left its mode by now."""
         return result

@@ -199,6 +199,8 @@ class Training(Executor):
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.learning and self.simulation.range_gradients is not None and self.scope is not None:
             self.learning = not passes_through(self.scope.module, [args, kwargs])
+        for method in self.simulation.methods:
+            method.before_call(self)
 
     def again(self) -> Call:
         twin = super().again()
