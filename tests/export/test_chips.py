@@ -140,3 +140,25 @@ def test_encodings_give_trainings_codes_to_a_reader_that_knows_only_the_type(tmp
         scale = np.array(entries[name]["y_scale"], np.float32).reshape(-1, *[1] * (codes.ndim - 1))
         assert entries[name]["output_dtype"] == "int4"
         assert np.array_equal(np.rint(weights[name] / scale).clip(-8, 7), codes.numpy())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["a8w8", "a8w4"])
+def test_aimet_reads_the_encodings_back_to_the_same_numbers(tmp_path, precision):
+    quantsim = pytest.importorskip("aimet_onnx.quantsim")
+    ids = torch.randint(20, (4, 8))
+    model = nets.calibrated(Block(), precision, ids, "qualcomm")
+    result = qat.export(model, tmp_path / "net.encodings", ids)
+    theirs = quantsim.QuantizationSimModel(onnx.load(result.companions[0]), config_file="htp_v75")
+    quantsim.load_encodings_to_sim(theirs, str(result.path), strict=False)
+    (output,) = theirs.session.run(None, {"ids": ids.numpy()})
+    assert nets.steps(model, ids, torch.tensor(output), "after:layer_norm") <= 1
+
+
+@pytest.mark.slow
+def test_a_second_grid_gets_a_tensor_that_aimet_can_round(tmp_path):
+    ids = torch.randint(20, (4, 8))
+    result = qat.export(nets.calibrated(Block(), "a8w8", ids, "qualcomm"), tmp_path / "net.encodings", ids)
+    named = {entry["name"] for entry in json.loads(result.path.read_text())["encodings"]}
+    kinds = {node.op_type for node in onnx.load(result.companions[0]).graph.node if node.output[0] in named}
+    assert "Clip" in kinds and not kinds & {"Identity", "Reshape", "Transpose", "Gather"}

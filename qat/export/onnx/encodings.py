@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
@@ -15,7 +16,12 @@ from qat.errors import QatError
 from qat.export.file_format import GraphFormat, Request, Written, all_specs
 from qat.export.onnx.dialects import dialect_of
 from qat.export.onnx.graph import OPSETS, MarkedModel, initializer, marked_model, replace_node, save, tidy
+from qat.export.onnx.nodes import VIEWS, insert
 from qat.export.state import save_first_state
+from qat.export.stored import Stored
+from qat.simulation.deployed import ActivationGrid
+
+_UNQUANTIZED = VIEWS | {"Gather", "Split", "Tile", "Identity"}  # the ops after which AIMET has no quantizer
 
 
 class Encodings(GraphFormat):
@@ -53,31 +59,46 @@ def _entry(name: str | None, scale: Tensor, zero_point: Tensor, qmin: int, qmax:
 
 def _markers_to_entries(marked: MarkedModel) -> list[dict[str, Any]]:
     graph, entries = marked.model.graph, []
+    grids: dict[ir.Value, ActivationGrid | Stored] = {}
     for stored, nodes in marked.stored().items():
         # An entry names only a type, whose ends may lie beyond the grid's. So the weights are rounded beforehand.
         value = initializer(graph, stored.name, stored.dequantized())
         for node in nodes:
             replace_node(node, value)
         if stored.codes is not None:
+            grids[value] = stored
             zero_point = stored.zero_point - stored.shift if stored.shift else stored.zero_point
             layout = {"axis": stored.axis, "block_size": stored.group}
             entries.append(_entry(value.name, stored.scale, zero_point, stored.qmin, stored.qmax, **layout))
-    encoded: set[ir.Value] = set()
     for node, grid, label in marked.activations():
-        value, result = node.inputs[0], node.outputs[0]  # type: ignore[assignment]
-        # An entry holds for all readers of a tensor. Where they differ, the quantized one needs a tensor of its own.
-        if value in encoded or len(value.uses()) > 1 or value.is_graph_output() or result.is_graph_output():
-            node.domain, node.op_type, value = "", "Identity", result
-            node.attributes.clear()
-        else:
+        value = node.inputs[0]
+        assert value is not None
+        views = list(_back_through_views(value))
+        if next((grids[each] for each in views if each in grids), None) == grid:
             replace_node(node, value)
+            continue
+        # An entry holds for all readers of a tensor, and AIMET moves a view's entry to the tensor that it shows. Where
+        # either would be wrong, a clip at the grid's own ends makes a tensor for it.
+        is_shared = any(each in grids or len(each.uses()) > 1 or each.is_graph_output() for each in views)
+        if is_shared or (value.is_graph_input() and node.outputs[0].is_graph_output()):
+            ends = (torch.tensor([grid.qmin, grid.qmax]) - grid.zero_point) * torch.tensor(grid.scale)
+            bounds = [initializer(graph, f"{node.name}/end", end) for end in ends]
+            value = insert(node, "Clip", [value, *bounds], f"{node.name}/clipped")
+        replace_node(node, value)
         if label is not None and value.producer() is not None and not value.is_graph_output():
             value.name = label
-        encoded.add(value)
+        grids[value] = grid
         entries.append(
             _entry(value.name, torch.tensor(grid.scale), torch.tensor(grid.zero_point), grid.qmin, grid.qmax)
         )
     return entries
+
+
+def _back_through_views(value: ir.Value | None) -> Iterator[ir.Value]:
+    while value is not None:
+        yield value
+        node = value.producer()
+        value = node.inputs[0] if node is not None and node.op_type in _UNQUANTIZED else None
 
 
 def _version() -> str:
