@@ -27,6 +27,7 @@ class Methods:
     oscillation_threshold: float = 0.02  # the rate, per step, above which a weight counts as oscillating
     dampening: float = 0.1  # the share of its distance to the grid that an oscillating weight moves per step
     distill: float = 0.0  # the size of the distillation gradient, beside 1 for that of the user's loss
+    distill_blocks: float = 0.0  # in that loss, the weight of the blocks' mean squared error over variance
     distill_loss: Literal["kl", "mse"] = "kl"
     distill_temperature: float = 1.0
     quantized_share: float = 1.0  # quantization noise: the share of the weights that a training step quantizes
@@ -34,7 +35,7 @@ class Methods:
     bit_choices: tuple[int, ...] = (2, 3, 4, 8)
 
     def __post_init__(self) -> None:
-        for key in ("range_lr", "range_lr_decay", "distill"):
+        for key in ("range_lr", "range_lr_decay", "distill", "distill_blocks"):
             self._require(key, 0 <= getattr(self, key) < math.inf, "0 or more")
         for key in ("oscillation_momentum", "oscillation_threshold", "dampening", "quantized_share"):
             self._require(key, 0 < getattr(self, key) <= 1, "above 0 and at most 1")
