@@ -40,7 +40,7 @@ class FakeQuantize(RangeModule):
         **observer_args: Any,
     ) -> None:
         super().__init__()
-        self.dynamic = isinstance(observer, Spec) and observer.dynamic
+        self.dynamic = isinstance(observer, Spec) and not observer.stores_range
         self.observer: Any = _build(observer, observer_args)
         self.format = self.observer.format if isinstance(self.observer, Observer) else _foreign_format(self.observer)
         self.observer_enabled = True

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, Literal, Self, get_args
 
 import torch
 from torch import Tensor
 
-from qat.backends import dispatch, torch_builtins
+from qat.backends import dispatch, minifloats, registry, torch_builtins
 from qat.backends.grid import BlockSize
-from qat.config.schema import FORMATS, Mapping, Spec
-from qat.errors import ConfigError
+from qat.config.schema import FLOATS, FORMATS, Mapping, Minifloat, Spec
+from qat.errors import ConfigError, QatError
 
 ZeroPointDomain = Literal["int", "float"]
 
@@ -61,6 +61,11 @@ class NumberFormat:
     def has_plain_scales(self) -> bool:
         """Whether its scales are positive float32 numbers, as the kernels that derive scales from ranges take them."""
         return not self.is_signed and self.scale_dtype == torch.float32
+
+    @property
+    def scale_step(self) -> float:
+        """About how many octaves lie between two scales that it can store; 0 where that is too little to matter."""
+        return 0.0
 
     @property
     def levels(self) -> int:
@@ -119,6 +124,16 @@ class NumberFormat:
         scale = scale.abs().clamp_(*bounds).copysign_(scale) if self.is_signed else scale.clamp(*bounds)
         return scale.to(self.scale_dtype).float() if self.scale_dtype.itemsize < 4 else scale
 
+    def stored_together(self, scale: Tensor) -> Tensor:
+        """All the storable scales of one tensor, as a file holds them."""
+        return scale
+
+    def of_elements(
+        self, x: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize
+    ) -> tuple[Tensor, Tensor, BlockSize]:
+        """The scale, offset and block with which each element of `x` is rounded, given the stored ones."""
+        return scale, offset, block_size
+
     def make_storable(self, scale: Tensor) -> Tensor:
         """`storable` in place, for scales that a step has just moved."""
         return scale.clamp_(min=self.scale_floor) if self.has_plain_scales else scale.copy_(self.storable(scale))
@@ -144,7 +159,7 @@ class NumberFormat:
 
 @dataclass(frozen=True)
 class Integers(NumberFormat):
-    """The integers from `lowest` to `highest`: the format of the fused kernels, the backends and exported files."""
+    """The integers from `lowest` to `highest`: the format of the backends' three functions, and of most files."""
 
     lowest: int
     highest: int
@@ -211,11 +226,128 @@ class Integers(NumberFormat):
         return dispatch.quantize_dequantize(x, scale, offset, self.lowest, self.highest, block_size, self.shift)
 
 
+@dataclass(frozen=True)
+class Floats(NumberFormat):
+    """Floating-point elements. Their scales are float32, or a byte for each block; either way they are held as float32.
+
+    An E4M3 scale is held with its tensor scale multiplied in. That is a power of two, and so changes no significand.
+    """
+
+    name: ClassVar[str]
+    element: ClassVar[Minifloat]
+
+    scales: str = "float32"  # a spec's `scale_dtype`
+
+    @classmethod
+    def from_spec(cls, spec: Spec) -> Self:
+        largest = cls.element.largest
+        return cls(-largest, largest, "symmetric", minifloats.LEAST_SCALE, scales=spec.scale_dtype)
+
+    @property
+    def has_plain_scales(self) -> bool:
+        return self.scales == "float32"
+
+    @property
+    def scale_step(self) -> float:
+        return {"e8m0": 1.0, "e4m3": 0.1}.get(self.scales, 0.0)
+
+    def round(self, x: Tensor) -> Tensor:
+        return minifloats.rounded(x, self.element)
+
+    def qparams(self, lo: Tensor, hi: Tensor) -> tuple[Tensor, Tensor]:
+        if self.scales != "e8m0":
+            return super().qparams(lo, hi)
+        scale = minifloats.mx_scale(torch.maximum(-lo, hi).float().clamp(min=0), self.element)
+        return scale, torch.zeros_like(scale)
+
+    def storable(self, scale: Tensor) -> Tensor:
+        scale = super().storable(scale)
+        return scale if self.has_plain_scales else minifloats.shortened(scale, 3 if self.scales == "e4m3" else 0)
+
+    def stored_together(self, scale: Tensor) -> Tensor:
+        """It changes only E4M3 scales that lie 2¹⁴ times below the largest, and so are subnormal."""
+        if self.scales != "e4m3":
+            return scale
+        unit = minifloats.tensor_scale(scale.max())
+        return minifloats.rounded(scale / unit, FLOATS["e4m3"]).clamp_(min=2.0**-9) * unit
+
+    def quantize_dequantize(self, x: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize = None) -> Tensor:
+        if x.dtype == torch.float64 or registry.backend_name(x.device) != "triton":
+            return self.reference(x, scale, offset, block_size)
+        from qat.backends.triton import ops
+
+        return ops.round_to_floats(x, scale, offset, self.name, block_size)
+
+
+@dataclass(frozen=True)
+class TwoLevel(NumberFormat):
+    """An activation in NVFP4's scaling: one stored scale for the tensor, and E4M3 multiples of it from each block."""
+
+    _: KW_ONLY
+    inner: Floats
+    width: int
+
+    @property
+    def levels(self) -> int:
+        return self.inner.levels
+
+    def round(self, x: Tensor) -> Tensor:
+        return self.inner.round(x)
+
+    def index(self, elements: Tensor) -> Tensor:
+        return self.inner.index(elements)
+
+    def limits(self, scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+        return self.inner.limits(scale * FLOATS["e4m3"].largest, offset)
+
+    @property
+    def has_plain_scales(self) -> bool:
+        return False
+
+    @property
+    def scale_step(self) -> float:
+        return 1.0
+
+    def qparams(self, lo: Tensor, hi: Tensor) -> tuple[Tensor, Tensor]:
+        scale = minifloats.tensor_scale(_divided(torch.maximum(-lo, hi).float().clamp(min=0), self.highest))
+        return scale, torch.zeros_like(scale)
+
+    def storable(self, scale: Tensor) -> Tensor:
+        return minifloats.shortened(scale.clamp(min=self.scale_floor), 0)
+
+    def of_elements(
+        self, x: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize
+    ) -> tuple[Tensor, Tensor, BlockSize]:
+        if not x.ndim or x.shape[-1] % self.width:
+            raise QatError(f"Groups of {self.width} do not divide the last axis of a tensor of shape {tuple(x.shape)}.")
+        peak = x.detach().unflatten(-1, (-1, self.width)).nan_to_num(0, 0, 0).abs().amax(-1).float()
+        scale = minifloats.block_scale(_divided(peak, self.highest), scale.to(peak.device))
+        return scale, offset, (*[1] * (x.ndim - 1), self.width)
+
+    def quantize_dequantize(self, x: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize = None) -> Tensor:
+        return self.inner.quantize_dequantize(x, *self.of_elements(x, scale, offset, block_size))
+
+    def reference(self, x: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize = None) -> Tensor:
+        return self.inner.reference(x, *self.of_elements(x, scale, offset, block_size))
+
+
+class E4M3(Floats):
+    name, element, elements = "e4m3", FLOATS["e4m3"], FLOATS["e4m3"].elements
+
+
+class E5M2(Floats):
+    name, element, elements = "e5m2", FLOATS["e5m2"], FLOATS["e5m2"].elements
+
+
+class E2M1(Floats):
+    name, element, elements = "e2m1", FLOATS["e2m1"], FLOATS["e2m1"].elements
+
+
 def _divided(x: Tensor, divisor: float) -> Tensor:
     return x / x.new_full((), divisor)  # CUDA would multiply by a Python number's reciprocal, and differ from the CPU
 
 
-_CLASSES: dict[str, type[NumberFormat]] = {"int": Integers}
+_CLASSES: dict[str, type[NumberFormat]] = {"int": Integers, "e4m3": E4M3, "e5m2": E5M2, "e2m1": E2M1}
 
 
 def register(name: str, format: type[NumberFormat]) -> None:
@@ -230,7 +362,11 @@ def format_of(spec: Spec) -> NumberFormat:
     """The format of a spec. Quantizers, their tables and observers keep theirs as `format`."""
     if spec.format not in _CLASSES:
         raise ConfigError(f"format is {spec.format!r}; choose from {', '.join(_CLASSES)}.")
-    return _CLASSES[spec.format].from_spec(spec)
+    found = _CLASSES[spec.format].from_spec(spec)
+    if not (spec.is_two_level and spec.group_size and isinstance(found, Floats)):
+        return found
+    floor = minifloats.LEAST_TENSOR_SCALE
+    return TwoLevel(found.lowest, found.highest, "symmetric", floor, inner=found, width=spec.group_size)
 
 
 def integers_of(spec: Spec, needed_by: str) -> Integers:

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from qat import torch_private
 from qat.backends import ownership
 from qat.backends.grid import holds, warn_if_coarse
-from qat.backends.operands import Clip, Ranges
+from qat.backends.operands import Clip, Ranges, TensorScale
 from qat.backends.registry import cuda_has_triton, selection
-from qat.config.schema import Spec
+from qat.config.schema import FLOATS, Spec
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -69,7 +69,12 @@ def token_width(block: tuple[int, ...] | None, x: Tensor, spec: Spec) -> int | N
 
 
 def supports(spec: Spec, learning: bool) -> bool:
-    """Fused kernels round to integers, in float32. A GPU sums the gradients of learned ranges in no fixed order."""
+    """Fused kernels round in float32. A GPU sums the gradients of learned ranges in no fixed order.
+
+    What they save for learning, and the ops that stand for them under the compiler, take a grid of even steps.
+    """
+    if spec.format in FLOATS:
+        return not (spec.learned or torch.compiler.is_compiling())
     is_known = spec.format == "int" and holds(torch.float32, spec.qmin, spec.qmax)
     return is_known and not (learning and torch.are_deterministic_algorithms_enabled())
 
@@ -168,15 +173,22 @@ def activation(
 
 
 def dynamic(
-    kernels: ModuleType, x: Tensor, spec: Spec, width: int, dtype: torch.dtype | None = None, shared: bool = False
+    kernels: ModuleType,
+    x: Tensor,
+    spec: Spec,
+    width: int,
+    dtype: torch.dtype | None = None,
+    shared: bool = False,
+    stored: TensorScale | None = None,
 ) -> Tensor:
     """Quantize each run of `width` values, a multiple of 8, along the last axis with the range that covers it.
 
     Triton's kernels can cast the result to `dtype`. A `shared` result may be differentiated by each of its readers in
-    turn, so its mask is kept for as long as its graph.
+    turn, so its mask is kept for as long as its graph. A spec of two levels needs its `stored` scale.
     """
     warn_if_coarse(x.dtype, spec.qmin, spec.qmax)
-    return _dynamic(x if is_dense(x) and x.stride(-1) == 1 else x.contiguous(), (kernels, spec, width, dtype, shared))
+    job = kernels, spec, width, dtype, shared, stored
+    return _dynamic(x if is_dense(x) and x.stride(-1) == 1 else x.contiguous(), job)
 
 
 def _keep(ctx: Any, mask: Tensor, shared: bool) -> None:
@@ -222,9 +234,9 @@ class _Masked(torch.autograd.Function):
 class _Dynamic(_Masked):
     @staticmethod
     def forward(ctx: Any, x: Tensor, job: tuple[Any, ...]) -> Tensor:
-        kernels, spec, width, dtype, shared = job
+        kernels, spec, width, dtype, shared, stored = job
         y = torch.empty_like(x, dtype=dtype)
-        _keep(ctx, kernels.dynamic(x, y, spec, width), shared)
+        _keep(ctx, kernels.dynamic(x, y, spec, width, stored), shared)
         ctx.layout, ctx.stops_few = (kernels, x.stride(), x.dtype), True
         return y
 

@@ -7,10 +7,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qat.config.schema import Spec
+from qat.backends.minifloats import LEAST_SCALE
+from qat.config.schema import BLOCK_SCALES, FLOATS, Spec
 
 Clip = tuple[float, float] | None
 RELU, RELU6 = (0.0, math.inf), (0.0, 6.0)
+
+
+def extremes(spec: Spec) -> tuple[int, int]:
+    """The lowest and the highest element."""
+    element = FLOATS.get(spec.format)
+    return (spec.qmin, spec.qmax) if element is None else (-element.largest, element.largest)
+
+
+def scaling(spec: Spec) -> tuple[str, float]:
+    """The rule by which a kernel makes a scale of a range, and the least scale."""
+    rule = spec.scale_dtype if spec.scale_dtype in BLOCK_SCALES else spec.mapping
+    return rule, LEAST_SCALE if spec.format in FLOATS else spec.scale_floor
 
 
 class Ranges(NamedTuple):
@@ -23,6 +36,14 @@ class Ranges(NamedTuple):
     pending_max: Tensor
     nonfinite: Tensor
     gradient: Tensor | None = None  # [2, n]: where learned scales and offsets sum their gradients
+
+
+class TensorScale(NamedTuple):
+    """Where the stored scale of a two-level activation lies, and whether to add the tensor to its pending range."""
+
+    ranges: Ranges
+    site: int
+    observe: bool
 
 
 @dataclass(frozen=True)

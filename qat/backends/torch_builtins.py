@@ -45,7 +45,7 @@ def quantize_dequantize(
     zero_point_shift: float = 0.0,
     rounding: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """A number format other than integers gives its own `rounding` for R."""
+    """A format other than integers gives its own `rounding` for R. It has no offset, so zeros keep their sign."""
     x, scale, offset = _operands(input, scale, offset, block_size, compute_dtype(input.dtype, qmin, qmax))
     y = _QuantizeDequantize.apply(x, scale, offset, qmin, qmax, zero_point_shift, rounding)
     return _restore(y, input, input.dtype)
@@ -93,9 +93,9 @@ class _QuantizeDequantize(torch.autograd.Function):
         ctx: Any, x: Tensor, scale: Tensor, offset: Tensor, qmin: float, qmax: float, shift: float, rounding: Any
     ) -> Tensor:
         u = x / scale
-        unclamped = (torch.round if rounding is None else rounding)(u - shift if shift else u) - offset
+        unclamped = (u - shift if shift else u).round() - offset if rounding is None else rounding(u)
         q = unclamped.clamp(qmin, qmax)
-        steps = q + offset + shift if shift else q + offset
+        steps = q if rounding is not None else q + offset + shift if shift else q + offset
         if any(ctx.needs_input_grad):
             inside = q == unclamped
             slope = torch.where(inside, steps - u, steps) if ctx.needs_input_grad[1] else None

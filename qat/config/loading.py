@@ -88,7 +88,7 @@ def read_preset(written: object) -> dict[str, Any]:
     if _TRAINER_PRECISION.fullmatch(name):
         raise ConfigError(
             f"'{name}' is a float precision of Lightning's Trainer: use trainer.precision={name}. "
-            "Here, precision chooses the integer grids, as in precision=a8w8."
+            "Here, precision chooses the grids, as in precision=a8w8 or precision=fp8."
         )
     wanted = _bits(name)
     if wanted is None:

@@ -19,8 +19,9 @@ from qat.errors import ConfigError
 log = logging.getLogger("qat.config")
 
 _OPTIONS = ("name", "enabled", "mode", "attention", "placement", "strict", "include")
-KEYS = (*_OPTIONS, *PART_KEYS, "rules", "schedule", "methods", "target")
-_SYSTEMATIC_NAME = re.compile(r"(a\d+)?(w\d+)?(g\d+)?")
+KEYS = (*_OPTIONS, *PART_KEYS, "kv_cache", "rules", "schedule", "methods", "target")
+_FIELDS = (*_OPTIONS, *specs.PARTS, "kv_cache", "bias", "schedule", "methods")
+_SYSTEMATIC_NAME = re.compile(r"(a\d+)?(w\d+)?(g\d+)?(-e\dm\d)*|kv\d+")
 _FLOAT = OpSpecs(None, None, None, "float")
 _FORMER = ("*lm_head", "*.experts")  # what the presets for language models skipped in format 1
 
@@ -51,12 +52,13 @@ class QuantConfig:
     methods: Methods = field(default_factory=Methods)
     enabled: bool = True
     placement: Placement = "runtime"
+    kv_cache: Spec | None = None  # of the keys and values that attention reads
     # What the config was made from, so that another target can adapt it afresh. `dataclasses.replace` drops it.
     _settings: tuple[Settings, ...] = field(default=(), init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         kinds = values.field_types(QuantConfig)
-        for name in (*_OPTIONS, *specs.PARTS, "bias", "schedule", "methods"):
+        for name in _FIELDS:
             object.__setattr__(self, name, values.convert(getattr(self, name), kinds[name], name))
         object.__setattr__(self, "rules", read_rules(self.rules, "rules"))
         if not isinstance(self.target, Target):
@@ -84,6 +86,14 @@ class QuantConfig:
         if op_kind == "embedding" and self.target.embedding == "activation" and resolved.weight and activation:
             return replace(resolved, weight=replace(activation, observer=resolved.weight.observer))
         return resolved
+
+    def cache_spec(self, module_path: str) -> Spec | None:
+        """`kv_cache`, unless `include` or a rule's `skip` leaves this module's attention alone."""
+        rules = [
+            rule for rule in self.rules if (rule.skips or rule.restores) and rule.selects(module_path, "attention")
+        ]
+        included = not self.include or covers(self.include, module_path)
+        return self.kv_cache if self.enabled and included and not (rules and rules[-1].skips) else None
 
     @property
     def follows_runtime(self) -> bool:
@@ -134,7 +144,7 @@ class QuantConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data that needs no other file. Saved as YAML, it is an ordinary precision file."""
-        data = {name: getattr(self, name) for name in (*_OPTIONS, *specs.PARTS, "bias", "schedule", "methods")}
+        data = {name: getattr(self, name) for name in _FIELDS}
         data = {name: asdict(v) if isinstance(v, Spec | Schedule | Methods) else v for name, v in data.items()}
         rules = [rule.to_dict() for rule in self.rules]
         return plain({**data, "rules": rules, "target": self.target.to_dict()}, "The config")
@@ -175,7 +185,10 @@ class QuantConfig:
             missing = [kind for kind in rule.op if not target.quantizes(kind)]
             if missing and any(changes is not None for _, changes in rule.parts):
                 raise target.refusal(f"rules[{i}], which quantizes {missing[0]}", target.ops)
-        if not quantized:
+        if self.kv_cache is not None:
+            specs.check(self.kv_cache, "kv_cache", "kv_cache")
+            target.fit_cache(self.kv_cache, set(specs.read_changes(self.kv_cache, "kv_cache")))
+        elif not quantized:
             raise ConfigError(
                 "The config quantizes nothing. Start from a preset ('base: a8w8'), give activation.bits or "
                 "weight.bits, or use the precision 'float'."
@@ -220,6 +233,7 @@ def build(stack: Sequence[Settings], target: Target) -> QuantConfig:
     if target.attention not in (None, attention) and "attention" not in draft.explicit:
         changed.append(f"attention {attention} -> {target.attention}")
         fields["attention"] = target.attention
+    fields["kv_cache"] = _cache(stack, target) if fields.get("enabled", True) else None
     config = QuantConfig(**fields, **{**vars(draft.finish()), "bias": draft.bias}, target=target)
     if "name" not in fields or _SYSTEMATIC_NAME.fullmatch(config.name.lower()):
         object.__setattr__(config, "name", _systematic_name(config))
@@ -227,6 +241,20 @@ def build(stack: Sequence[Settings], target: Target) -> QuantConfig:
     if changed and config.enabled:
         log.info("The target '%s' adapted %s: %s.", target.name, config.name, "; ".join(changed))
     return config
+
+
+def _cache(stack: Sequence[Settings], target: Target) -> Spec | None:
+    spec, asked = None, set[str]()
+    for settings, explicit in (layer for layer in stack if "kv_cache" in layer.given):
+        if values.is_null(settings["kv_cache"]):
+            spec = None
+            continue
+        changes = specs.read_changes(settings["kv_cache"], "kv_cache")
+        if spec is None and not specs.gives_grid(changes):
+            raise ConfigError("kv_cache has no grid. Give kv_cache.format=e4m3 or kv_cache.bits=8.")
+        spec = specs.change(spec or specs.DEFAULTS["kv_cache"], changes)
+        asked.update(changes if explicit else ())
+    return spec and target.fit_cache(spec, asked)
 
 
 def _prefer_mapping(draft: Draft, target: Target) -> None:
@@ -244,4 +272,6 @@ def _systematic_name(config: QuantConfig) -> str:
     activation = next((spec for v in variants if (spec := v.input_activation or v.output_activation)), None)
     weight = next((v.weight for v in variants if v.weight), None)
     parts = {"a": activation and activation.bits, "w": weight and weight.bits, "g": weight and weight.group_size}
-    return "".join(f"{letter}{number}" for letter, number in parts.items() if number) or "float"
+    name = "".join(f"{letter}{number}" for letter, number in parts.items() if number)
+    formats = dict.fromkeys(spec.format for spec in (activation, weight) if spec and spec.format != "int")
+    return "-".join([name, *formats]) if name else f"kv{config.kv_cache.bits}" if config.kv_cache else "float"

@@ -44,6 +44,10 @@ class Rule:
             return False
         return (not self.op or op_kind in self.op) and (not self.match or covers(self.match, module_path))
 
+    @property
+    def skips(self) -> bool:
+        return [changes for _, changes in self.parts] == [None] * len(specs.PARTS)
+
     def to_dict(self) -> dict[str, Any]:
         selection = {"match": list(self.match), "op": list(self.op), "tensor": list(self.tensor)}
         options = {"per_channel": self.per_channel, "bias": self.bias, "optional": self.optional or None}
@@ -155,4 +159,5 @@ class Draft:
         activation = first or last
         # An int32 bias lives at input scale × weight scale, which must be one known number for each channel.
         has_scale = activation and not activation.dynamic and weight and weight.granularity != "group"
-        return OpSpecs(first, last, weight, self.bias if has_scale else "float")
+        is_integer = activation and weight and activation.format == weight.format == "int"
+        return OpSpecs(first, last, weight, self.bias if has_scale and is_integer else "float")

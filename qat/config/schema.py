@@ -4,21 +4,42 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from qat.errors import ConfigError
 
 Mapping = Literal["affine", "symmetric", "symmetric_no_clip", "symmetric_signed"]
-ScaleDtype = Literal["float32", "float16"]
+ScaleDtype = Literal["float32", "float16", "e8m0", "e4m3"]
 Granularity = Literal["tensor", "channel", "group", "token"]
 Bias = Literal["float", "int32"]
 Attention = Literal["around", "inside"]
 Placement = Literal["runtime", "every_op"]
 
+
+class Minifloat(NamedTuple):
+    """A floating-point element type of OCP's FP8 and MX specifications."""
+
+    mantissa: int  # bits
+    least_normal: float
+    largest: int
+
+    @property
+    def elements(self) -> tuple[float, ...]:
+        """The finite ones, ascending."""
+        values, step = [0.0], self.least_normal / 2**self.mantissa
+        while values[-1] < self.largest:
+            step *= 1 + (values[-1] == 2 * step * 2**self.mantissa)
+            values.append(values[-1] + step)
+        return (*(-value for value in values[:0:-1]), *values)
+
+
+FLOATS = {"e4m3": Minifloat(3, 2.0**-6, 448), "e5m2": Minifloat(2, 2.0**-14, 57344), "e2m1": Minifloat(1, 1.0, 6)}
+BLOCK_SCALES = ("e8m0", "e4m3")  # a byte for each group: MX's power of two, or NVFP4's multiple of a tensor scale
+
 # The names that a config may use. Registering an observer adds to them.
 OBSERVERS: set[str] = {"minmax", "moving_average", "histogram", "histogram_average", "percentile", "mse"}
 # The number formats other than integers, and how many elements each has. Registering a format adds to them.
-FORMATS: dict[str, int] = {}
+FORMATS: dict[str, int] = {name: len(element.elements) for name, element in FLOATS.items()}
 
 
 class Precision(StrEnum):
@@ -56,6 +77,15 @@ class Spec:
     @property
     def bits(self) -> int:
         return (self.qmax - self.qmin).bit_length()
+
+    @property
+    def is_two_level(self) -> bool:
+        """Whether each block's scale comes from its values, as a multiple of one stored scale for the tensor."""
+        return self.dynamic and self.scale_dtype == "e4m3"
+
+    @property
+    def stores_range(self) -> bool:
+        return not self.dynamic or self.is_two_level
 
 
 @dataclass(frozen=True)

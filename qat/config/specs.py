@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from qat.config import values
-from qat.config.schema import FORMATS, OBSERVERS, Spec
+from qat.config.schema import BLOCK_SCALES, FLOATS, FORMATS, OBSERVERS, Spec
 from qat.errors import ConfigError
 
 MIN_BITS, MAX_BITS = 2, 16
@@ -17,12 +17,14 @@ DEFAULTS = {
     "input_activation": Spec(observer="moving_average"),
     "output_activation": Spec(observer="moving_average"),
     "weight": Spec(granularity="channel"),
+    "kv_cache": Spec(mapping="symmetric"),
 }
 
 _DTYPES = {
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (2, 4, 8, 16)},
     **{f"uint{bits}": (0, 2**bits - 1) for bits in (2, 4, 8, 16)},
 }
+_OF_EXTREMES = ("minmax", "moving_average")
 _KEYS = {**values.field_types(Spec), "bits": int, "dtype": str}
 
 
@@ -62,12 +64,15 @@ def _fixed_by(format: str | None) -> dict[str, Any]:
     if format not in FORMATS:
         return {}
     half = FORMATS[format] // 2
-    return {"qmin": -half, "qmax": half, "mapping": "symmetric", "zero_point_shift": 0.0, "zero_point": 0}
+    fixed = {"qmin": -half, "qmax": half, "mapping": "symmetric", "zero_point_shift": 0.0, "zero_point": 0}
+    return fixed | {"scale_floor": Spec.scale_floor} if format in FLOATS else fixed
 
 
 def change(spec: Spec, changes: Mapping[str, Any]) -> Spec:
     """`spec` with `changes`, and with what they imply for the keys that they leave out."""
     implied = _fixed_by(changes.get("format"))
+    if changes.get("format") == "int" and spec.format != "int":
+        spec = replace(spec, qmin=-(2 ** (spec.bits - 1)), qmax=2 ** (spec.bits - 1) - 1)
     if "bits" in changes and not implied:
         half = 2 ** (changes["bits"] - 1)
         if changes.get("qmin", spec.qmin) == 0:
@@ -79,7 +84,7 @@ def change(spec: Spec, changes: Mapping[str, Any]) -> Spec:
     elif changes.get("granularity", "group") != "group":
         implied["group_size"] = None
     elif "group_size" in changes and spec.granularity == "group":
-        implied["granularity"] = "channel"
+        implied["granularity"] = "token" if spec.dynamic and spec.format in FLOATS else "channel"
     if changes.get("granularity") == "token" or changes.get("dynamic"):
         implied.update(dynamic=True, learned=False, scale=None, zero_point=0)
     elif changes.get("scale") is not None:
@@ -90,12 +95,25 @@ def change(spec: Spec, changes: Mapping[str, Any]) -> Spec:
         implied["mapping"] = "affine"
     if changes.get("zero_point_shift") and spec.mapping == "affine":
         implied["mapping"] = "symmetric"
-    return replace(spec, **{**implied, **{name: value for name, value in changes.items() if name != "bits"}})
+    given = {name: value for name, value in changes.items() if name != "bits"}
+    spec = replace(spec, **{**implied, **given})
+    return replace(spec, **{**_implied_by_scales(spec), **given})
+
+
+def _implied_by_scales(spec: Spec) -> dict[str, Any]:
+    if spec.scale_dtype not in BLOCK_SCALES:
+        return {}
+    if spec.format not in FLOATS or spec.granularity != "group":
+        return {"scale_dtype": "float32"}
+    is_searched = spec.is_two_level and spec.observer not in _OF_EXTREMES
+    return {"learned": False, "observer": "minmax" if is_searched else spec.observer}
 
 
 def check(spec: Spec, part: str, key: str) -> None:
     """Refuse a spec that cannot work as this part."""
-    problem = _grid_problem(spec) or _granularity_problem(spec, part) or _range_problem(spec)
+    problem = (
+        _grid_problem(spec) or _scale_problem(spec, part) or _granularity_problem(spec, part) or _range_problem(spec)
+    )
     if problem:
         raise ConfigError(f"{key}.{problem}.")
 
@@ -119,13 +137,35 @@ def _grid_problem(spec: Spec) -> str | None:
     return None
 
 
+def _scale_problem(spec: Spec, part: str) -> str | None:
+    if spec.scale_dtype == "float16" and spec.format in FLOATS:
+        return f"scale_dtype cannot be float16 for the format '{spec.format}'. Valid choices: float32, e8m0, e4m3"
+    if spec.scale_dtype not in BLOCK_SCALES:
+        return None
+    kind = f"scale_dtype '{spec.scale_dtype}'"
+    if spec.format not in FLOATS or spec.granularity != "group" or spec.indivisible != "error":
+        return f"{kind} needs a group_size, indivisible=error, and one of the formats {', '.join(FLOATS)}"
+    if spec.learned:
+        return f"learned cannot be combined with {kind}, whose steps are far coarser than those of learning"
+    if spec.is_two_level and part == "weight":
+        return f"dynamic is for activations under {kind}. A weight's stored scales follow it at each step"
+    if spec.is_two_level and spec.observer not in _OF_EXTREMES:
+        return f"observer must be {' or '.join(_OF_EXTREMES)} under {kind}: the blocks' own scales keep the resolution"
+    return None
+
+
 def _granularity_problem(spec: Spec, part: str) -> str | None:
-    if part != "weight" and spec.granularity not in ("tensor", "token"):
+    if part == "kv_cache" and (spec.granularity != "tensor" or spec.dynamic or spec.mapping == "affine"):
+        return "granularity must be 'tensor', with a stored symmetric range: a cache keeps no scale of its own"
+    if part != "weight" and spec.granularity == "group" and spec.format in FLOATS:
+        if part != "input_activation" or not spec.dynamic:
+            return "group_size is for an input_activation with dynamic=true, since groups lie along a summed axis"
+    elif part != "weight" and spec.granularity not in ("tensor", "token"):
         return (
             f"granularity cannot be '{spec.granularity}': an integer kernel sums over an activation's channels, so "
             "they need one scale. Valid choices: tensor, token (dynamic)"
         )
-    if part != "weight" and (spec.mapping == "symmetric_signed" or spec.scale_dtype != "float32"):
+    if part != "weight" and (spec.mapping == "symmetric_signed" or spec.scale_dtype == "float16"):
         return "mapping 'symmetric_signed' and scale_dtype are for weights. An activation's scale is a positive float32"
     if part == "weight" and spec.granularity == "token":
         return "granularity cannot be 'token' for a weight. Valid choices: tensor, channel, group"

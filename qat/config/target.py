@@ -10,7 +10,7 @@ from typing import Any, Literal
 from qat.config import specs, values
 from qat.config.files import plain
 from qat.config.rules import Draft, Rule, read_kinds, read_rules
-from qat.config.schema import Attention, Bias, Granularity, Mapping, ScaleDtype, Spec
+from qat.config.schema import BLOCK_SCALES, Attention, Bias, Granularity, Mapping, ScaleDtype, Spec
 from qat.errors import ConfigError
 
 PRECISION_NAME = re.compile(r"a(\d{1,3})w(\d{1,3})")
@@ -19,7 +19,7 @@ _DIMENSIONS = re.compile(r"[1-3]d$")
 
 @dataclass(frozen=True)
 class SupportedGrid:
-    """One integer format of a target. The first mapping replaces a preset's that is not listed."""
+    """One grid of a target. The first mapping replaces a preset's that is not listed."""
 
     qmin: int
     qmax: int
@@ -29,7 +29,8 @@ class SupportedGrid:
     dynamic: bool = False
     zero_point_shift: bool = False
     group_sizes: tuple[int, ...] = ()  # empty takes any
-    scale_dtype: ScaleDtype | None = None  # None takes any
+    scale_dtype: ScaleDtype | None = None  # None takes float32 and float16
+    format: str = "int"
 
     def __post_init__(self) -> None:
         if self.qmin >= self.qmax:
@@ -71,6 +72,7 @@ class Target:
     preset_rules: tuple[Rule, ...] = ()  # applied after a preset's rules, and before the user's
     joined: tuple[tuple[str, ...], ...] = ()  # names of sibling layers that it runs as one, and so on one spec
     packs_tied: bool = True  # its loader takes one packed weight for both an embedding and a head
+    kv_cache: tuple[SupportedGrid, ...] = ()  # a target that lists other grids, and none here, has no such cache
 
     def __post_init__(self) -> None:
         if self.weight_limit is not None and not 1 <= self.weight_limit <= 127:
@@ -83,7 +85,7 @@ class Target:
         """Without the keys and the grids that targets have gained since."""
         later: tuple[str, ...] = ("kernels", "float_results", "float_results_dynamic", "weight_mapping", "weight_limit")
         later += ("runtime", "residual_bits", "unsupported")
-        later += ("weights_only", "preset_rules", "joined", "packs_tied")
+        later += ("weights_only", "preset_rules", "joined", "packs_tied", "kv_cache")
         grids = {
             part: tuple(grid for grid in getattr(self, part) if grid.granularities not in (("token",), ("group",)))
             for part in ("activation", "weight")
@@ -101,6 +103,9 @@ class Target:
             elif name == "unsupported":
                 fields[name] = tuple(map(values.normalize, values.as_list(value)))
                 read_kinds([_DIMENSIONS.sub("", entry) for entry in fields[name]], key)
+            elif name in ("activation", "weight", "kv_cache"):
+                grids = [_with_limits(grid, f"{key}[{i}]") for i, grid in enumerate(values.as_list(value))]
+                fields[name] = values.convert(grids, kinds[name], key)
             elif name in ("rules", "preset_rules"):
                 fields[name] = read_rules(value, key)
             else:
@@ -123,6 +128,7 @@ class Target:
         """The weight's grid in a layer that sums products of the two, so that no sum saturates."""
         limit = self.weight_limit
         has_kernel = activation.bits <= 8 and weight.bits <= 8 and not (activation.dynamic or weight.group_size)
+        has_kernel &= weight.format == activation.format == "int"
         is_symmetric = weight.mapping != "affine" and weight.qmin < 0 and not weight.zero_point_shift
         if limit is None or not (has_kernel and is_symmetric) or weight.scale is not None or weight.qmax <= limit:
             return weight
@@ -141,6 +147,8 @@ class Target:
         bits = {part: draft.specs[part].bits for part in draft.quantized}
         if self.weights_only and not bits.keys().isdisjoint(specs.ACTIVATIONS):
             raise self.refusal(f"quantized activations{prefix and f' ({prefix})'}", ["weights alone, as in w4g32"])
+        if self.precisions and (others := {draft.specs[part].format for part in bits} - {"int"}):
+            raise self.refusal(f"the number format {min(others)}{prefix and f' ({prefix})'}", self.precisions)
         if self.precisions and "weight" in bits:
             for name in {f"a{bits[part]}w{bits['weight']}" for part in specs.ACTIVATIONS if part in bits}:
                 if name not in self.precisions:
@@ -164,14 +172,22 @@ class Target:
             draft.bias = self.bias or draft.bias
         return changed
 
+    def fit_cache(self, spec: Spec, explicit: set[str]) -> Spec:
+        if not self.kv_cache and (self.weight or self.activation or self.weights_only):
+            raise self.refusal("a quantized KV cache", ["kv_cache=null"])
+        return self._fit_spec(spec, "kv_cache", explicit, "kv_cache")
+
     def refusal(self, setting: str, choices: Collection[object]) -> ConfigError:
         valid = ", ".join(dict.fromkeys(map(str, choices)))
         return ConfigError(f"The target '{self.name}' cannot run {setting}. It takes: {valid}.")
 
     def _fit_spec(self, spec: Spec, part: str, explicit: set[str], key: str) -> Spec:
-        grids = self.weight if part == "weight" else self.activation
-        if not grids:
+        listed = {"weight": self.weight, "kv_cache": self.kv_cache}.get(part, self.activation)
+        if not listed:
             return spec
+        grids = [grid for grid in listed if _numbers(grid) == _numbers(spec)]
+        if not grids:
+            raise self.refusal(f"{key} in {_numbers(spec)}", [_numbers(grid) for grid in listed])
         # Bits and granularity are what a precision means, so not even a preset has them changed.
         wide_enough = [grid for grid in grids if grid.bits == spec.bits]
         if not wide_enough:
@@ -206,6 +222,19 @@ class Target:
         if spec.scale is not None and spec.scale < grid.scale_floor:
             raise self.refusal(f"{key}.scale={spec.scale}", floor)
         return fitted
+
+
+def _numbers(grid: Spec | SupportedGrid) -> str:
+    name = "integers" if grid.format == "int" else grid.format
+    return f"{name} with {grid.scale_dtype} scales" if grid.scale_dtype in BLOCK_SCALES else name
+
+
+def _with_limits(grid: object, key: str) -> object:
+    """A format other than integers implies them."""
+    if not isinstance(grid, dict) or grid.get("format", "int") == "int":
+        return grid
+    implied = specs.change(Spec(), specs.read_changes({"format": grid["format"]}, key))
+    return {**grid, "format": implied.format, "qmin": implied.qmin, "qmax": implied.qmax}
 
 
 def _read_precisions(value: object, key: str) -> tuple[str, ...]:

@@ -131,15 +131,16 @@ class Observer(RangeModule):
     def from_spec(cls, spec: Spec, **kwargs: Any) -> Self:
         """The observer for `spec`. Stand-alone, channels lie on the first axis, and groups and tokens on the last."""
         block_size = {"group": (spec.group_size or -1,), "token": (-1,)}.get(spec.granularity)
+        scale_dtype = torch.float16 if spec.scale_dtype == "float16" else torch.float32
         observer = cls(
             qmin=spec.qmin,
             qmax=spec.qmax,
             mapping=spec.mapping,
             axis=0 if spec.granularity == "channel" else None,
-            block_size=block_size,
+            block_size=None if spec.is_two_level else block_size,
             scale_floor=spec.scale_floor,
             zero_point_shift=spec.zero_point_shift,
-            **{"scale_dtype": getattr(torch, spec.scale_dtype), **kwargs},
+            **{"scale_dtype": scale_dtype, **kwargs},
         )
         if spec.format != "int":  # the constructor describes only integers
             observer.format = format_of(spec)
@@ -266,6 +267,7 @@ class Observer(RangeModule):
         if self.min_val.numel() == 0:
             raise QatError(f"This {type(self).__name__} has seen no data. Call it on a tensor to calibrate it.")
         scale, zero_point = self.qparams()
+        scale = self.format.stored_together(scale)
         if self.format.zero_point_domain == "float":
             zero_point = (self.format.middle + self.format.shift - zero_point) * scale
         shape = (-1,) if self.shape is None else self.shape

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qat.backends.formats import NumberFormat
+from qat.observers.base import Observer
 from qat.observers.mapping import block_extrema, block_nonfinite, block_rows
 from qat.observers.minmax import MinMaxObserver
 
@@ -52,6 +53,12 @@ def least_error_range(
     return shrunk(lo, best_lo)[:, 0], shrunk(hi, best_hi)[:, 0]
 
 
+def _rounds(format: NumberFormat) -> Rounds:
+    if format.scale_step:  # Every scale within about an octave. A wider one may put the extreme on another element.
+        return (1, 0.0), (2 * round(0.8 / format.scale_step) + 1, format.scale_step)
+    return {"affine": _AFFINE_ROUNDS, "symmetric_signed": _SIGNED_ROUNDS}.get(format.mapping, _SYMMETRIC_ROUNDS)
+
+
 class MSEObserver(MinMaxObserver):
     """Searches each block's own values for the range with the least squared error.
 
@@ -63,28 +70,29 @@ class MSEObserver(MinMaxObserver):
         self.search(x, None, block_size, start)
 
     def search(self, x: Tensor, costs: Tensor | None, block_size: Sequence[int] | None, start: int) -> None:
-        """`accumulate`, with each value's squared error multiplied by its cost, a tensor in the shape of `x`."""
-        if x.numel() == 0:
-            return
-        costs = None if costs is None else block_rows(costs, block_size)[:, None]
-        lo, hi = (end.flatten() for end in block_extrema(x, block_size))
-        rows = block_rows(x.detach(), block_size).float()[:, None]
-        rows = rows.nan_to_num(torch.nan, torch.nan, torch.nan)  # nansum then leaves out all that is not finite
+        search(self, x, costs, block_size, start)
 
-        def error(scale: Tensor, zero_point: Tensor) -> Tensor:
-            at_once = max(1, _ELEMENTS_AT_ONCE // rows.numel())
-            errors = []
-            for s, z in zip(scale[..., None].split(at_once, 1), zero_point[..., None].split(at_once, 1), strict=True):
-                codes = (rows / s).add_(z - self.format.shift)
-                squares = codes.sub_(self.format.nearest(codes)).square_()
-                errors.append((squares if costs is None else squares.mul_(costs)).nansum(-1))
-            return torch.cat(errors, 1) * (scale / scale[:, :1]).square()  # relative, so that it cannot overflow
 
-        rounds = {"affine": _AFFINE_ROUNDS, "symmetric_signed": _SIGNED_ROUNDS}.get(
-            self.format.mapping, _SYMMETRIC_ROUNDS
-        )
-        # Min-max leaves one extreme up to a step beyond the grid. With a signed scale or a high cost, that matters.
-        widens = self.format.is_signed or costs is not None
-        best_lo, best_hi = least_error_range(lo, hi, self.format, error, rounds, widens)
-        seen = lo <= hi
-        self._extend(best_lo.where(seen, lo), best_hi.where(seen, hi), block_nonfinite(x, block_size), start)
+def search(observer: Observer, x: Tensor, costs: Tensor | None, block_size: Sequence[int] | None, start: int) -> None:
+    """Show an observer the best range of each block. `costs`, in the shape of `x`, multiply the squared errors."""
+    if x.numel() == 0:
+        return
+    costs = None if costs is None else block_rows(costs, block_size)[:, None]
+    lo, hi = (end.flatten() for end in block_extrema(x, block_size))
+    rows = block_rows(x.detach(), block_size).float()[:, None]
+    rows = rows.nan_to_num(torch.nan, torch.nan, torch.nan)  # nansum then leaves out all that is not finite
+
+    def error(scale: Tensor, zero_point: Tensor) -> Tensor:
+        at_once = max(1, _ELEMENTS_AT_ONCE // rows.numel())
+        errors = []
+        for s, z in zip(scale[..., None].split(at_once, 1), zero_point[..., None].split(at_once, 1), strict=True):
+            codes = (rows / s).add_(z - observer.format.shift)
+            squares = codes.sub_(observer.format.nearest(codes)).square_()
+            errors.append((squares if costs is None else squares.mul_(costs)).nansum(-1))
+        return torch.cat(errors, 1) * (scale / scale[:, :1]).square()  # relative, so that it cannot overflow
+
+    # Min-max leaves one extreme up to a step beyond the grid. With a signed scale or a high cost, that matters.
+    widens = observer.format.is_signed or costs is not None or observer.format.scale_step > 0
+    best_lo, best_hi = least_error_range(lo, hi, observer.format, error, _rounds(observer.format), widens)
+    seen = lo <= hi
+    observer._extend(best_lo.where(seen, lo), best_hi.where(seen, hi), block_nonfinite(x, block_size), start)

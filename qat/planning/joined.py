@@ -37,4 +37,5 @@ def problem(flow: Dataflow, plan: Plan, target: Target) -> str | None:
 
 def _scheme(spec: Spec) -> str:
     mapping = "affine" if spec.mapping == "affine" else "symmetric"
-    return f"{spec.bits}-bit {mapping} per {spec.group_size or spec.granularity}"
+    numbers = f"{spec.bits}-bit {mapping}" if spec.format == "int" else f"{spec.format} with {spec.scale_dtype} scales"
+    return f"{numbers} per {spec.group_size or spec.granularity}"

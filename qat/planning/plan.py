@@ -32,7 +32,7 @@ class QuantizerPlan:
     @property
     def size(self) -> int:
         """How many ranges it stores."""
-        if self.spec.dynamic:
+        if not self.spec.stores_range:
             return 0
         return 1 if self.weight is None else math.prod(self.weight.scale_shape)
 

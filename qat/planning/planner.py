@@ -9,10 +9,12 @@ from functools import cache
 
 from qat.config import OpSpecs, QuantConfig, Spec, op_kinds
 from qat.config.rules import Rule
+from qat.config.schema import BLOCK_SCALES
 from qat.errors import ConfigError
 from qat.intercept.dataflow import PARAMETER, Dataflow, Layout, Node, Operand, reachable, split_number
 from qat.planning import joined
 from qat.planning.analysis import MASK_REASON, Analysis
+from qat.planning.kv_cache import cached_operands
 from qat.planning.placement import NO_KERNEL, Placed, Placement
 from qat.planning.plan import Plan, QuantizerPlan, SitePlan, WeightPlan
 from qat.planning.residual import ResidualStream
@@ -50,6 +52,12 @@ def needs_groups(weight: Spec | None) -> bool:
 
 def _same_grid(a: Spec, b: Spec) -> bool:
     return all(getattr(a, key) == getattr(b, key) for key in ("format", "qmin", "qmax", "dynamic", "granularity"))
+
+
+def _sums_over_last_axis(node: Node, slot: int) -> bool:
+    role = node.operands[slot].role
+    first = next(index for index, operand in enumerate(node.operands) if operand.role == role)
+    return node.kind in ("linear", "matmul") and role != "bias" and slot == first
 
 
 def weight_block(name: str, layout: Layout, spec: Spec) -> tuple[int, ...] | None:
@@ -104,6 +112,7 @@ class _Planner:
             self.floats.pop(key, None)
         if config.follows_runtime:
             self._follow_runtime()
+        self.cached = self._find_cache()
         self.settled: dict[str, Spec | None] = {}  # results that a rule names: no reader rounds them again
         self._settle()
         self.limited = {self._weight_source(key, slot): spec for key, slot, spec in self._limited_weights()}
@@ -197,6 +206,22 @@ class _Planner:
             if not (placed.inputs or key in self.layer_of or self.analysis.weights(self.nodes[key])):
                 self.floats[key] = placed.reason, True
 
+    def _find_cache(self) -> dict[tuple[str, int], Spec]:
+        """The spec of each operand that is a cache's keys or values."""
+        if self.config.kv_cache is None or not (self.config.enabled and self.nodes):
+            return {}
+        specs = {place: self.config.cache_spec(self.nodes[place[0]].path) for place in cached_operands(self.analysis)}
+        found = {place: spec for place, spec in specs.items() if spec is not None}
+        if not found:
+            raise ConfigError(
+                "kv_cache quantizes the keys and values of scaled_dot_product_attention, or of two matmuls around a "
+                "softmax, and this model runs neither where the config applies. Set kv_cache=null."
+            )
+        for key, _ in found:
+            if self.floats.pop(key, None) is not None:
+                self.placed[key] = Placed(False, False)
+        return found
+
     def _limited_weights(self) -> Iterator[tuple[str, int, Spec]]:
         """The weights whose codes must stay small. A depthwise kernel widens its operands, and cannot saturate."""
         for key, node in self.nodes.items():
@@ -255,7 +280,8 @@ class _Planner:
         if not (node.kind in ("conv", "conv_transpose") or (node.kind == "linear" and node.rank == 2)):
             return None
         user = self._sole_user(key)
-        if user is None or self.nodes[user].statistics is None or self._spec(Place(key, "weight", 1)) is None:
+        spec = None if user is None or self.nodes[user].statistics is None else self._spec(Place(key, "weight", 1))
+        if spec is None or spec.scale_dtype in BLOCK_SCALES:  # such a scale cannot take up the norm's gain
             return None
         biases = [operand for operand in node.operands if operand.role == "bias"]
         is_plain = self.analysis.weights(node) == [1] and all(bias.tensor is not None for bias in biases)
@@ -315,6 +341,13 @@ class _Planner:
                 continue
             grid, place = self._grid_of(operand), Place(key, "input_activation", slot)
             spec = self._spec(place) if place in self.selected or not self._is_settled(key, slot) else None
+            if (key, slot) in self.cached:
+                grid, spec = None, spec if place in self.selected else self.cached[key, slot]
+            if spec is not None and spec.group_size and not _sums_over_last_axis(node, slot):
+                raise ConfigError(
+                    f"input_activation.group_size makes groups along the last axis, and {self.names[key]} does not "
+                    "sum over that. Give such groups only to linear layers, with a rule."
+                )
             if spec is not None and (grid is None or spec.dynamic or not _same_grid(self.quantizers[grid].spec, spec)):
                 # Readers of one tensor share a quantizer. Its slices may differ widely, so each view has its own.
                 value = operand.sources if is_activation and operand.direct else (key, slot)
@@ -394,7 +427,8 @@ class _Planner:
         (weight,) = (self.quantizers[identity] for identity in weights)
         assert weight.weight is not None
         per_channel = weight.weight.scale_shape in ((), weight.weight.layout.channels)
-        return per_channel and not (self.quantizers[grid].spec.dynamic or weight.spec.dynamic)
+        is_integer = weight.spec.format == self.quantizers[grid].spec.format == "int"
+        return per_channel and is_integer and not (self.quantizers[grid].spec.dynamic or weight.spec.dynamic)
 
     def _finish_site(self, key: str, draft: _Draft, numbers: dict[Hashable, int]) -> SitePlan:
         def number(identity: Hashable | None) -> int | None:

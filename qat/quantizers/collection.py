@@ -55,7 +55,7 @@ class QuantizerSet(Sequence[Quantizer]):
         self.tables: list[RangeTable] = []
         for (is_weight, spec), indices in members.items():
             plans = [plan.quantizers[index] for index in indices]
-            table = None if spec.dynamic else RangeTable(spec, plans, device)
+            table = RangeTable(spec, plans, device) if spec.stores_range else None
             self.tables += [] if table is None else [table]
             starts = list(accumulate((planned.size for planned in plans), initial=0))
             for place, index in enumerate(indices):
@@ -190,8 +190,7 @@ class QuantizerSet(Sequence[Quantizer]):
                 table.discard_pending()
         for table in self.tables:
             if table.is_averaged:
-                table.offset.round_()
-                table.is_averaged = False
+                table.undo_averaging()
             if not frozen:
                 table.learn(0.0 if table.is_held else learning_rate, grad_scale)
             if table in observed:

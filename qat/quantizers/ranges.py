@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qat import observers
 from qat.backends import fused
-from qat.backends.formats import format_of
+from qat.backends.formats import Floats, format_of
 from qat.backends.operands import Ranges
 from qat.config import Spec
 from qat.observers.base import Observer, RangeModule, Reduction
@@ -41,7 +41,7 @@ class RangeTable(RangeModule):
         self.holds_weights = plans[0].weight is not None
         self.is_fixed = spec.scale is not None
         self.is_held = False  # its weights have been put on this very grid, which so must not move
-        self.is_averaged = False  # an average of state_dicts has left fractions in its offsets
+        self.is_averaged = False  # an average of state_dicts has left offsets, or scales, that cannot be stored
         self.shapes = [() if plan.weight is None else plan.weight.scale_shape for plan in plans]
         self.sizes = [plan.size for plan in plans]
         size = sum(self.sizes)
@@ -63,6 +63,7 @@ class RangeTable(RangeModule):
             owner, _, leaf = name.rpartition(".")
             self.get_submodule(owner).register_buffer(leaf, buffer, persistent=False)
         self.register_load_state_dict_pre_hook(_restore_unsaved)
+        self.register_load_state_dict_post_hook(_round_averages)
         self.make_views()
 
     def _unsaved(self) -> dict[str, Tensor]:
@@ -109,7 +110,15 @@ class RangeTable(RangeModule):
 
     def notice_averaging(self) -> None:
         """This waits for the device."""
-        self.is_averaged = not self.offset.is_meta and bool(self.offset.frac().any())
+        if not self.offset.is_meta:
+            is_between = self.format.scale_step > 0 and not self.scale.equal(self.format.storable(self.scale))
+            self.is_averaged = is_between or bool(self.offset.frac().any())
+
+    def undo_averaging(self) -> None:
+        self.offset.round_()
+        if self.format.scale_step:
+            self.format.make_storable(self.scale)
+        self.is_averaged = False
 
     def pending(self, observed: bool, learned: bool) -> list[tuple[Tensor, Reduction]]:
         """What to reduce over ranks before `commit` and `learn`."""
@@ -153,7 +162,8 @@ class RangeTable(RangeModule):
         """The same in one launch, for the observers whose rule a kernel knows."""
         observer, kernels = self.observer, fused.kernels_for(self.scale)
         is_simple = type(observer) in (MinMaxObserver, MovingAverageMinMaxObserver) and self.learner is None
-        if not (is_simple and self.format.has_plain_scales and kernels and fused.supports(self.spec, False)):
+        knows_scales = self.format.has_plain_scales or isinstance(self.format, Floats)
+        if not (is_simple and knows_scales and kernels and fused.supports(self.spec, False)):
             return False
         state = observer.min_val, observer.max_val, self.known, self.nonfinite_steps
         kernels.commit(self.operands, *state, getattr(observer, "momentum", None), restart)
@@ -187,6 +197,11 @@ def _restore_unsaved(table: RangeTable, state: dict[str, Tensor], prefix: str, *
         buffer.copy_(stored.get(name, derived[name]))
 
 
+def _round_averages(table: RangeTable, *_: Any) -> None:
+    if not table.scale.is_meta and table.format.is_usable(table.scale).all():  # loading says what is damaged
+        table.undo_averaging()
+
+
 class Quantizer:
     """One tensor's grid: a slice of a table or, for a dynamic spec, nothing stored at all."""
 
@@ -205,10 +220,13 @@ class Quantizer:
     def parameters(self, learning: bool = False) -> Parameters:
         assert self.table is not None
         found = (self.table.leaves if learning else self.table.views)[self.index]
-        return Parameters(found.scale, found.offset.round()) if self.table.is_averaged and not learning else found
+        if not self.table.is_averaged or (learning and not self.format.scale_step):
+            return found
+        scale = self.format.storable(found.scale) if self.format.scale_step else found.scale
+        return Parameters(scale, found.offset.round())
 
     def block_for(self, x: Tensor) -> tuple[int, ...] | None:
-        if self.plan.weight is not None or self.spec.granularity == "tensor" or x.ndim == 0:
+        if self.plan.weight is not None or self.spec.granularity == "tensor" or self.spec.is_two_level or x.ndim == 0:
             return self.block
         width = x.shape[-1]
         group = self.spec.group_size if self.spec.granularity == "group" else None

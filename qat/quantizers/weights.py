@@ -157,7 +157,7 @@ class WeightQuantizer(Quantizer):
             for grid in self.input_grids:
                 least = bias.detach().abs().float() / (grid.parameters().scale * BIAS_LIMIT)
                 scale = self.format.widened(scale, least.max() if self.block is None else least.view(self.channels))
-        return Parameters(scale, offset)
+        return Parameters(self.format.stored_together(scale), offset)
 
 
 class BiasQuantizer:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Literal
 
+from qat.config.schema import BLOCK_SCALES
 from qat.planning.plan import SitePlan
 from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer
@@ -115,6 +116,8 @@ def _describe(quantizer: Quantizer) -> str:
             per = _PER["channel"]  # also where groups do not divide the layer
     source = ", dynamic" if spec.dynamic else ", fixed" if spec.scale is not None else ", learned" * spec.learned
     mapping = "affine" if spec.mapping == "affine" else "symmetric"
+    if spec.format != "int":
+        return f"{spec.format}{per}{f', {spec.scale_dtype} scales' * (spec.scale_dtype in BLOCK_SCALES)}{source}"
     return f"{whole if is_whole else f'[{spec.qmin}, {spec.qmax}]'} {mapping}{per}{source}"
 
 

@@ -36,7 +36,7 @@ class Statistics:
         if isinstance(self.quantizer, WeightQuantizer):
             before, after = ((values != 0).sum_to_size(self.quantizer.channels) for values in (x, quantized))
             self.lost_channels = int(((before > 0) & (after == 0)).sum())
-        x, scale, offset = split_blocks(x, *parameters, block)
+        x, scale, offset = split_blocks(x, *self.quantizer.format.of_elements(x, *parameters, block))
         quantized = quantized.reshape(x.shape)
         if scale.ndim:
             self._add(x, quantized, scale, offset)

@@ -189,7 +189,7 @@ def _eval_only(flow: Dataflow, plan: Plan) -> frozenset[str]:
     return frozenset(
         planned.name
         for index, planned in enumerate(plan.quantizers if sites else ())  # a detector trains only with targets
-        if index not in trained and planned.weight is None and planned.spec.scale is None and not planned.spec.dynamic
+        if index not in trained and planned.weight is None and planned.spec.scale is None and planned.size
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qat import torch_private
 from qat.backends import fused
-from qat.backends.operands import RELU, RELU6, Clip, Ranges
+from qat.backends.operands import RELU, RELU6, Clip, Ranges, TensorScale
 from qat.intercept import ops
 from qat.quantizers.ranges import Quantizer, RangeTable
 from qat.simulation.executor import Executor, Training
@@ -166,6 +166,10 @@ class FusedActivations(Executor):
             if observe:
                 quantizer.observe(x)
             observe = False
+        if quantizer.spec.is_two_level:  # which only a layer's input is
+            width = fused.token_width((quantizer.spec.group_size or 1,), x, quantizer.spec)
+            stored = TensorScale(grids.ranges, quantizer.start, observe)
+            return None if width is None else fused.dynamic(kernels, x, quantizer.spec, width, dtype, shared, stored)
         return fused.activation(
             kernels, x, grids.ranges, quantizer.start, clip, observe, in_place, grids.learner, shared, dtype
         )

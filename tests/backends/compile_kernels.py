@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 import qat
 from qat.backends import fused, quantize_dequantize
-from qat.backends.operands import Bias, Ranges
+from qat.backends.operands import Bias, Ranges, TensorScale
 from qat.backends.tensor_lists import BiasList, WeightList, rows_of
 from qat.backends.triton import kernels
 from qat.backends.triton.checksums import checksums
@@ -29,7 +29,9 @@ def main():
         slopes = [SLOPES[arg.dtype] for arg in args if getattr(arg, "dtype", None) in SLOPES]
         name = f"{family}.{kernel.function.__name__} {slopes[0] if slopes else kernel.constants.get('JOB', '')}"
         name += " across" * kernel.constants.get("STRIDED", False)
-        found[name.strip()] = kernel.compile(args, GPUTarget("cuda", 90, 32)).asm["ptx"]
+        name = f"{name.strip()} {kernel.constants.get('FORMAT', 'int')}".removesuffix(" int")
+        name += f" {kernel.constants['MAPPING']}" if family == "floats" else ""
+        found[name] = kernel.compile(args, GPUTarget("cuda", 90, 32)).asm["ptx"]
 
     Kernel.__call__ = compile_only
     qat.set_backend("triton")
@@ -58,6 +60,12 @@ def main():
     fused.observe(x, *ranges[3:6], 0, torch.zeros(1, 2048))
     kernels.commit(ranges, *ranges[3:5], torch.zeros(64, dtype=torch.bool), ranges.scale, 0.05, False)
     checksums(torch.zeros(1, 2, dtype=torch.int64))
+    for preset, width in (("fp8", 64), ("mxfp4", 32), ("nvfp4", 16)):
+        spec = qat.get_config(preset).input_activation
+        fused.dynamic(kernels, x, spec, width, stored=TensorScale(ranges, 0, True) if spec.is_two_level else None)
+    floats = ranges._replace(spec=qat.get_config("nvfp4").weight)
+    listed.quantize([weight] * 2, floats, ranges.scale, x.dtype, None)
+    kernels.commit(floats, *ranges[3:5], torch.zeros(64, dtype=torch.bool), ranges.scale, None, True)
     print(json.dumps(found))
 
 

@@ -21,12 +21,12 @@ class E2M1(formats.NumberFormat):
 
 @pytest.fixture(autouse=True)
 def registered():
-    formats.register("e2m1", E2M1)
+    formats.register("fp4", E2M1)
     yield
-    del FORMATS["e2m1"], formats._CLASSES["e2m1"]
+    del FORMATS["fp4"], formats._CLASSES["fp4"]
 
 
-PART = {"format": "e2m1", "observer": "minmax"}
+PART = {"format": "fp4", "observer": "minmax"}
 # The rows' scales are 1 and 0.5. Integers from -7 to 7 would give other values, and so would 1.25 or 2.5 rounded up.
 WEIGHT = [[6.0, 2.5, -0.7, 4.9], [-3.0, 0.625, 1.8, 0.1]]
 ROUNDED = [[6.0, 2.0, -0.5, 4.0], [-3.0, 0.5, 2.0, 0.0]]
@@ -76,7 +76,7 @@ def test_each_token_can_bring_its_own_scale():
     model = nn.Sequential(nn.Linear(8, 8, bias=False))  # a width that the integer kernel would take
     nn.init.eye_(model[0].weight)
     x = torch.tensor(WEIGHT).repeat(1, 2)
-    qat.prepare(model, qat.get_config({"input_activation": {"format": "e2m1", "granularity": "token"}}), (x,))
+    qat.prepare(model, qat.get_config({"input_activation": {"format": "fp4", "granularity": "token"}}), (x,))
     assert torch.equal(model(x), torch.tensor(ROUNDED).repeat(1, 2))
 
 
@@ -91,7 +91,7 @@ def test_a_learned_scale_gets_the_rounding_errors_as_its_gradient():
 def test_a_searched_range_is_about_the_best_one(observer):
     x, elements = torch.randn(5000, generator=torch.Generator().manual_seed(0)), torch.tensor(E2M1.elements)
     best = min((x[:, None] - elements * s).square().amin(1).mean() for s in torch.linspace(0.2, 1, 161))
-    quantizer = qat.FakeQuantize(Spec(format="e2m1", observer=observer)).calibrate(x).eval()
+    quantizer = qat.FakeQuantize(Spec(format="fp4", observer=observer)).calibrate(x).eval()
     assert (quantizer(x) - x).square().mean() < 1.01 * best
 
 
@@ -117,19 +117,19 @@ def test_gptq_leaves_the_weights_on_its_elements():
 @pytest.mark.parametrize("name", ["model.onnx", "model.pte"])
 def test_a_file_of_integers_refuses_it(name, tmp_path):
     pytest.importorskip("executorch" if name.endswith("pte") else "onnx")
-    with pytest.raises(qat.QatError, match="only integers, not the number format 'e2m1'"):
+    with pytest.raises(qat.QatError, match="only integers, not the number format 'fp4'"):
         qat.export(calibrated(), tmp_path / name, X)
     assert not list(tmp_path.iterdir())
 
 
 def test_what_cannot_work_with_it_is_refused():
-    with pytest.raises(ConfigError, match="'e2m1' has mapping=symmetric"):
-        qat.get_config({"weight": {"format": "e2m1", "mapping": "affine"}})
-    with pytest.raises(ConfigError, match="'e2m1' has qmin=-7"):
+    with pytest.raises(ConfigError, match="'fp4' has mapping=symmetric"):
+        qat.get_config({"weight": {"format": "fp4", "mapping": "affine"}})
+    with pytest.raises(ConfigError, match="'fp4' has qmin=-7"):
         qat.get_config({"weight": PART, "rules": [{"op": "conv", "weight": {"bits": 8}}]})
-    with pytest.raises(ConfigError, match="'e2m1' has 4 bits, not 8"):
+    with pytest.raises(ConfigError, match="'fp4' has 4 bits, not 8"):
         qat.get_config({"weight": PART}, overrides=["weight.bits=8"])
-    with pytest.raises(ConfigError, match=r"weight\.format.*e2m1"):
+    with pytest.raises(ConfigError, match=r"weight\.format.*fp4"):
         qat.get_config({"weight": {"format": "e3m0"}})
     with pytest.raises(ConfigError, match=r"methods\.oscillation takes only integers"):
         calibrated(methods={"oscillation": "track"})

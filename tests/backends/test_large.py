@@ -45,7 +45,7 @@ def test_blockwise(x, scales):
     expected = expect(x[-1], scale.flatten()[-1], offset, -8, 7)
     same(quantize_dequantize(x, scale, offset, -8, 7)[-1], expected.values)
     blocks = (1 if scales else ROWS, WIDTH)
-    grad = blockwise.backward("quantize_dequantize", x, x, scale, offset, -8, 7, blocks, 0.0, False, False)[0]
+    grad = blockwise.backward("quantize_dequantize", x, x, scale, offset, -8, 7, blocks, 0.0, "int", False, False)[0]
     same(grad[-1], x[-1].cpu() * expected.inside)
 
 

@@ -23,8 +23,15 @@ QUANTIZING = [
     "weights._weights forward across",
     "weights._weights backward across",
 ]
+FLOATING = [
+    "floats._blocks e4m3 symmetric",
+    "floats._blocks e2m1 e8m0",
+    "floats._blocks e2m1 e4m3",
+    "weights._weights forward e2m1",
+]
 STREAMING = [
     *QUANTIZING,
+    *FLOATING,
     "activations._masked",
     "activations._zero_masked",
     "activations._learned slopes",
@@ -47,7 +54,7 @@ def ptx():
 
 
 def test_every_kernel_compiles(ptx):
-    assert set(ptx) == {*STREAMING, "weights._biases", "statistics._commit"}
+    assert set(ptx) == {*STREAMING, "weights._biases", "statistics._commit", "statistics._commit e2m1"}
     assert all(".target sm_90" in code for code in ptx.values())
 
 
@@ -57,6 +64,10 @@ def test_division_is_ieee_and_rounding_is_to_even(ptx):
         assert "cvt.rni" in ptx[name], name
         # The weights' backward pass divides only a sum of gradients approximately.
         assert "weights backward" in name or not re.search(r"div\.(full|approx)|rcp\.approx", ptx[name]), name
+
+
+def test_floating_point_grids_need_no_fp8_hardware(ptx):
+    assert [name for name in FLOATING if re.search(r"cvt\S*\.e\dm\d", ptx[name])] == []
 
 
 def test_loads_are_16_bytes_wide(ptx):

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from qat.backends.cpu import loops
 from qat.backends.cpu.threads import EXTREMA, NOTHING, PART, Loop, run
-from qat.backends.operands import BiasTable, Clip, Ranges, WeightTable
-from qat.config.schema import Spec
+from qat.backends.operands import BiasTable, Clip, Ranges, TensorScale, WeightTable, extremes, scaling
+from qat.config.schema import FLOATS, Spec
 
 SAVES_SLOPES = False
 MASKED_PER_BYTE = 1
 
 _MAPPINGS = {"affine": loops.AFFINE, "symmetric": loops.SYMMETRIC, "symmetric_no_clip": loops.NO_CLIP}
+_MAPPINGS |= {"e8m0": loops.E8M0, "e4m3": loops.E4M3}
 _JOBS = {"forward": loops.FORWARD, "backward": loops.BACKWARD, "observe": loops.OBSERVE}
 _NO_ROWS = (0,) * 7
 
@@ -24,7 +25,9 @@ def _addresses(tensors: Sequence[Tensor]) -> tuple[int, ...]:
 
 
 def _limits(spec: Spec) -> tuple[float, ...]:
-    return float(spec.qmin), float(spec.qmax), float(spec.zero_point_shift)
+    (low, high), element = extremes(spec), FLOATS.get(spec.format)
+    rounding = (0.0, 0.0) if element is None else (2.0 ** (23 - element.mantissa), element.least_normal)
+    return float(low), float(high), float(spec.zero_point_shift), *rounding
 
 
 def _gathered(ranges: Ranges, observe: bool, sums: int) -> tuple[int, tuple[int, ...]]:
@@ -41,7 +44,7 @@ def _flat(
     size: int,
     gathered: tuple[int, tuple[int, ...]] = (NOTHING, (0,) * 5),
     site: int = 0,
-    limits: tuple[float, ...] = (0, 0, 0),
+    limits: tuple[float, ...] = (0,) * 5,
     clip: Clip = None,
 ) -> None:
     bounds = clip or (-math.inf, math.inf)
@@ -83,17 +86,20 @@ def observe(x: Tensor, lo: Tensor, hi: Tensor, nonfinite: Tensor, site: int, cou
         loops.histogram(x.data_ptr(), x.numel(), counts[site].data_ptr())
 
 
-def dynamic(x: Tensor, y: Tensor, spec: Spec, width: int) -> Tensor:
+def dynamic(x: Tensor, y: Tensor, spec: Spec, width: int, stored: TensorScale | None = None) -> Tensor:
     mask, rows = x.new_empty(x.numel(), dtype=torch.uint8), x.numel() // width
-    shape, numbers = (width, 0, 0, 1, 1, 1, _MAPPINGS[spec.mapping]), (*_limits(spec), 0, 0, spec.scale_floor)
-    run(loops.dynamic, _parts(rows, width), NOTHING, *_addresses((x, y, mask)), rows, *[0] * 6, *shape, *numbers)
+    rule, floor = scaling(spec)
+    gathers, ends = (NOTHING, (0,) * 5) if stored is None else _gathered(stored.ranges, stored.observe, 0)
+    head = gathers, *_addresses((x, y, mask)), rows, *ends, 0 if stored is None else stored.site
+    run(loops.dynamic, _parts(rows, width), *head, width, 0, 0, 1, 1, 1, _MAPPINGS[rule], *_limits(spec), 0, 0, floor)
     return mask
 
 
 def commit(
     ranges: Ranges, lo: Tensor, hi: Tensor, known: Tensor, events: Tensor, momentum: float | None, restart: bool
 ) -> None:
-    rule = _limits(ranges.spec), _MAPPINGS[ranges.spec.mapping], float(ranges.spec.scale_floor)
+    mapping, floor = scaling(ranges.spec)
+    rule = _limits(ranges.spec)[:3], _MAPPINGS[mapping], float(floor)
     loops.commit(_addresses((*ranges[1:6], lo, hi, known, events)), lo.numel(), float(momentum or 0), restart, *rule)
 
 

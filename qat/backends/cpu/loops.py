@@ -12,12 +12,15 @@ from numba import carray, types
 from numba.extending import intrinsic
 
 from qat.backends.cpu.threads import NOTHING, PART, compiled, floats, inlined, job_at, loop, merge, pointer
+from qat.config.schema import FLOATS
 
+_SCALE = FLOATS["e4m3"]
 _ZERO, _ONE, _INF = np.float32(0), np.float32(1), np.float32(np.inf)
 _TOP, _BOTTOM, _NO = np.int32(0x7F800000), np.int32(-0x7F800001), np.int32(0)  # inf and -inf, `_ordered`
 _HALF, _TINY, _HUGE = np.float32(0.5), np.finfo(np.float32).tiny, np.finfo(np.float32).max
 FORWARD, BACKWARD, OBSERVE = range(3)
-AFFINE, SYMMETRIC, NO_CLIP = range(3)
+AFFINE, SYMMETRIC, NO_CLIP, E8M0, E4M3 = range(5)
+_E4M3_LIFT, _E4M3_LEAST, _E4M3_LARGEST = map(np.float32, (2 ** (23 - _SCALE.mantissa), *_SCALE[1:]))
 
 _intrinsic: Callable[..., Any] = intrinsic  # its first parameter is not one that callers pass
 
@@ -42,20 +45,40 @@ def _clamp(x: Any, low: Any, high: Any) -> Any:
 
 
 @inlined
+def _power_below(x: Any, carry: int) -> Any:
+    """The power of two at or below the magnitude, once `carry` has been added to the bits."""
+    return np.int32((np.float32(x).view(np.int32) + carry) & _TOP).view(np.float32)
+
+
+@inlined
+def _to_float(u: Any, largest: Any, lift: Any, least: Any) -> Any:
+    """The nearest floating-point element. Added to a power of two that is large enough, a value loses its low bits."""
+    magnitude = _clamp(abs(u), _ZERO, largest + largest)
+    power = _clamp(_power_below(magnitude, 0), least, _INF) * lift
+    return np.copysign(magnitude + power - power, u)
+
+
+@inlined
 def _encode(x: Any, scale: Any, offset: Any, grid: Any) -> Any:
     """The dequantized value in steps of the scale, its derivative by the scale, and whether x is inside the range."""
-    qmin, qmax, shift = grid
+    qmin, qmax, shift, lift, least = grid
     u = x / scale
-    unclamped = np.rint(u - shift) - offset
+    unclamped = _to_float(u, qmax, lift, least) if lift else np.rint(u - shift) - offset
     q = _clamp(unclamped, qmin, qmax)
-    steps = q + offset + shift
+    steps = q if lift else q + offset + shift
     return steps, steps - (u if q == unclamped else _ZERO), q == unclamped
 
 
 @inlined
 def _grid(job: Any, site: int) -> Any:
     """Scale, offset and limits."""
-    return floats(job.scale, site + 1)[site], floats(job.offset, site + 1)[site], (job.qmin, job.qmax, job.shift)
+    return floats(job.scale, site + 1)[site], floats(job.offset, site + 1)[site], _limits(job)
+
+
+@inlined
+def _limits(job: Any) -> Any:
+    """`lift` is 0 for integers."""
+    return job.qmin, job.qmax, job.shift, job.lift, job.least
 
 
 @inlined
@@ -204,9 +227,14 @@ def _cover(lo: Any, hi: Any, limits: Any, mapping: int, floor: float) -> Any:
     if mapping == NO_CLIP:
         below, above = max(zero_point - qmin - shift, 0.5), max(qmax - zero_point + shift, 0.5)
         scale = max(-lo / np.float32(below), hi / np.float32(above))
+    elif mapping == E8M0:
+        scale = min(_power_below(abs(max(-lo, hi)), 1 << 21), np.float32(2.0**127)) / _power_below(qmax, 0)
     else:
         scale = (hi * _HALF - lo * _HALF if mapping == AFFINE else max(-lo, hi)) / np.float32((qmax - qmin) / 2)
     scale = _clamp(scale, max(np.float32(floor), _TINY), _HUGE)
+    if mapping == E4M3:  # three bits of mantissa
+        bits = np.float32(scale).view(np.int32)
+        scale = np.int32((bits + 0x7FFFF + ((bits >> 20) & 1)) & 0x7FF00000).view(np.float32)
     if mapping == AFFINE:
         code = np.float32(qmin) + np.rint(np.float32(shift) - lo / scale)
         zero_point = _clamp(code, np.float32(qmin), np.float32(qmax))
@@ -215,15 +243,22 @@ def _cover(lo: Any, hi: Any, limits: Any, mapping: int, floor: float) -> Any:
 
 @loop
 def dynamic(address: int, results: int, part: int) -> None:
-    """As `activation`, row by row. The option is the mapping."""
+    """As `activation`, row by row. The option is the mapping; under E4M3, the tensor has a stored scale."""
     job = job_at(address)
-    width, grid = job.width, (job.qmin, job.qmax, job.shift)
+    width, grid, least, greatest, events = job.width, _limits(job), _INF, -_INF, _ZERO
     limits = np.float64(job.qmin), np.float64(job.qmax), np.float64(job.shift)
     for row in _rows(job, part):
         x, y = floats(job.x + 4 * row * width, width), floats(job.y + 4 * row * width, width)
-        lo, hi, _ = _extrema(job.x + 4 * row * width, width, _ONE)
-        scale, offset = _cover(lo, hi, limits, job.option, np.float64(job.floor))
+        lo, hi, nonfinite = _extrema(job.x + 4 * row * width, width, _ONE)
+        least, greatest, events = min(least, lo), max(greatest, hi), max(events, nonfinite)
+        if job.option == E4M3:
+            unit, offset, _ = _grid(job, job.site)
+            multiple = _to_float(max(-lo, hi, _ZERO) / job.qmax / unit, _E4M3_LARGEST, _E4M3_LIFT, _E4M3_LEAST)
+            scale = (min(multiple, _E4M3_LARGEST) if multiple else _ONE) * unit
+        else:
+            scale, offset = _cover(lo, hi, limits, job.option, np.float64(job.floor))
         _activate(x, y, carray(pointer(job.z + row * width), width, np.uint8), scale, offset, grid, -_INF, _INF)
+    _give(results, least, greatest, events)
 
 
 @inlined

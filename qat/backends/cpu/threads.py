@@ -25,7 +25,7 @@ _INTEGERS = (
     "gathers x y z size first second nonfinite scale offset site "
     "width range_step multipliers rows_per_channel across run option"
 )
-_FLOATS = "qmin qmax shift low high floor"
+_FLOATS = "qmin qmax shift lift least low high floor"
 JOB = np.dtype([(name, np.int64) for name in _INTEGERS.split()] + [(name, np.float32) for name in _FLOATS.split()])
 _pack = struct.Struct(f"={len(_INTEGERS.split())}q{len(_FLOATS.split())}f").pack  # far quicker than NumPy
 

@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from qat.backends.operands import Clip, Ranges
-from qat.backends.triton.arithmetic import encode, extend, narrow
+from qat.backends.triton.arithmetic import encode, extend, grid_constants, narrow
 from qat.backends.triton.launch import Kernel, kernel
+from qat.config.schema import Spec
 
 # Elements and warps of a program.
 _FORWARD_TILE, _MASKED_TILE, _ZEROING_TILE, _LEARNED_TILE = (2048, 4), (4096, 8), (8192, 4), (4096, 8)
@@ -33,7 +34,7 @@ def _whole(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _mask_bytes(x: tl.tensor, inside: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
+def mask_bytes(x: tl.tensor, inside: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
     """A bit for each clipped element that passes a gradient.
 
     This computes in floats, which a GPU multiplies and adds twice as fast as it selects or adds integers.
@@ -90,10 +91,16 @@ def _to_code(
 
 @triton.jit
 def _slope(
-    x: tl.tensor, scale: tl.tensor, offset: tl.tensor, QMIN: tl.constexpr, QMAX: tl.constexpr, SHIFT: tl.constexpr
+    x: tl.tensor,
+    scale: tl.tensor,
+    offset: tl.tensor,
+    QMIN: tl.constexpr,
+    QMAX: tl.constexpr,
+    SHIFT: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The derivative by the scale, and whether x is inside the range."""
-    u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
+    u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT, FORMAT)
     return tl.where(inside, steps - u, steps), inside
 
 
@@ -112,6 +119,7 @@ def _forward(
     QMIN: tl.constexpr,
     QMAX: tl.constexpr,
     SHIFT: tl.constexpr,
+    FORMAT: tl.constexpr,
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
     OBSERVE: tl.constexpr,
@@ -125,10 +133,10 @@ def _forward(
     x, passes = _clip(given.to(tl.float32), LOW, HIGH)
     if OBSERVE:
         extend(min_ptr + site, max_ptr + site, nonfinite_ptr + site, x, exists, lo, hi)
-    u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
+    u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT, FORMAT)
     tl.store(y_ptr + index, narrow(steps * scale, y_ptr.dtype.element_ty), exists)
     if SAVE == "mask":
-        tl.store(saved_ptr + byte, _mask_bytes(x, inside, LOW, HIGH), byte_exists)
+        tl.store(saved_ptr + byte, mask_bytes(x, inside, LOW, HIGH), byte_exists)
     if SAVE == "input":
         tl.store(saved_ptr + index, given, exists)
     if SAVE == "slopes":
@@ -172,6 +180,7 @@ def _learned(
     QMIN: tl.constexpr,
     QMAX: tl.constexpr,
     SHIFT: tl.constexpr,
+    FORMAT: tl.constexpr,
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
     SUMS: tl.constexpr,
@@ -182,8 +191,12 @@ def _learned(
     grad = tl.load(grad_ptr + index, exists, other=0).to(tl.float32)
     scale, offset = tl.load(scale_ptr + site), tl.load(offset_ptr + site)
     if saved.dtype.is_int():
-        low = _slope(tl.full((), -float("inf") if LOW is None else LOW, tl.float32), scale, offset, QMIN, QMAX, SHIFT)
-        high = _slope(tl.full((), float("inf") if HIGH is None else HIGH, tl.float32), scale, offset, QMIN, QMAX, SHIFT)
+        low = _slope(
+            tl.full((), -float("inf") if LOW is None else LOW, tl.float32), scale, offset, QMIN, QMAX, SHIFT, FORMAT
+        )
+        high = _slope(
+            tl.full((), float("inf") if HIGH is None else HIGH, tl.float32), scale, offset, QMIN, QMAX, SHIFT, FORMAT
+        )
         code = saved.to(tl.float32) * (1 / (_COARSE_PARTS if saved.dtype == tl.int8 else _FINE_PARTS))
         passes, above = tl.abs(code) < 0.504, code > 0
         slope = tl.where(passes, code, tl.where(above, high[0], low[0]))
@@ -193,7 +206,7 @@ def _learned(
             slope, inside = tl.where(is_number, slope, float("nan")), inside & is_number
     else:
         x, passes = _clip(saved.to(tl.float32), LOW, HIGH)
-        slope, inside = _slope(x, scale, offset, QMIN, QMAX, SHIFT)
+        slope, inside = _slope(x, scale, offset, QMIN, QMAX, SHIFT, FORMAT)
         passes &= inside
     tl.store(grad_x_ptr + index, narrow(tl.where(passes, grad, 0.0), grad_x_ptr.dtype.element_ty), exists)
     if SUMS > 0:
@@ -203,23 +216,23 @@ def _learned(
         tl.atomic_add(gradient_ptr + ranges + site, clamped * scale, clamped != 0, sem="relaxed")
 
 
-def _constants(qmin: int, qmax: int, shift: float, clip: Clip) -> dict[str, float | None]:
+def _constants(spec: Spec, clip: Clip) -> dict[str, str | float | None]:
     low, high = (float(bound) if math.isfinite(bound) else None for bound in clip or (-math.inf, math.inf))
-    return {"QMIN": qmin, "QMAX": qmax, "SHIFT": shift, "LOW": low, "HIGH": high}
+    return {**grid_constants(spec), "LOW": low, "HIGH": high}
 
 
 @functools.cache
-def _forward_kernel(qmin: int, qmax: int, shift: float, clip: Clip, observe: bool, save: str) -> Kernel:
-    (tile, warps), constants = _FORWARD_TILE, _constants(qmin, qmax, shift, clip)
+def _forward_kernel(spec: Spec, clip: Clip, observe: bool, save: str) -> Kernel:
+    (tile, warps), constants = _FORWARD_TILE, _constants(spec, clip)
     save = "slopes" if save in _SLOPES else save
     varying = 4 if save in ("input", "slopes") else 3
     return kernel(_forward, varying, warps, **constants, OBSERVE=observe, SAVE=save, TILE=tile)
 
 
 @functools.cache
-def _learned_kernel(qmin: int, qmax: int, shift: float, clip: Clip, sums: int) -> Kernel:
+def _learned_kernel(spec: Spec, clip: Clip, sums: int) -> Kernel:
     tile, warps = _LEARNED_TILE
-    return kernel(_learned, 4, warps, **_constants(qmin, qmax, shift, clip), SUMS=sums, TILE=tile)
+    return kernel(_learned, 4, warps, **_constants(spec, clip), SUMS=sums, TILE=tile)
 
 
 _masked_kernel = kernel(_masked, 3, _MASKED_TILE[1], TILE=_MASKED_TILE[0])
@@ -234,7 +247,7 @@ def activation(x: Tensor, y: Tensor, ranges: Ranges, site: int, clip: Clip, obse
         saved = torch.empty_like(x, dtype=_SLOPES[save])
     else:
         saved = torch.empty_like(x) if save == "input" else x
-    launch = _forward_kernel(spec.qmin, spec.qmax, spec.zero_point_shift, clip, observe, save)
+    launch = _forward_kernel(spec, clip, observe, save)
     launch(-(-size // _FORWARD_TILE[0]), x, y, size, saved, site, *ranges[1:6])
     return saved
 
@@ -251,6 +264,6 @@ def zero_masked(grad: Tensor, mask: Tensor) -> None:
 
 def learned(grad: Tensor, saved: Tensor, grad_x: Tensor, ranges: Ranges, site: int, clip: Clip, sums: int) -> None:
     spec, size = ranges.spec, grad.numel()
-    launch = _learned_kernel(spec.qmin, spec.qmax, spec.zero_point_shift, clip, sums)
+    launch = _learned_kernel(spec, clip, sums)
     parameters = ranges.scale, ranges.offset, ranges.gradient, ranges.scale.numel()
     launch(-(-size // _LEARNED_TILE[0]), grad, saved, grad_x, size, site, *parameters)

@@ -4,9 +4,37 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from qat.backends.operands import extremes, scaling
 from qat.backends.triton.launch import INTERPRETED
+from qat.config.schema import FLOATS, Spec
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
+
+
+def grid_constants(spec: Spec) -> dict[str, str | float]:
+    low, high = extremes(spec)
+    return {"QMIN": low, "QMAX": high, "SHIFT": spec.zero_point_shift, "FORMAT": spec.format}
+
+
+def scale_constants(spec: Spec) -> dict[str, str | float]:
+    """For `cover`."""
+    rule, floor = scaling(spec)
+    return {"MAPPING": rule, **grid_constants(spec), "FLOOR": floor}
+
+
+@triton.constexpr_function
+def _of_element(format: str, name: str) -> float:
+    element = FLOATS[format]
+    top = 2.0 ** (element.largest.bit_length() - 1)
+    half_step = top / 2 ** (element.mantissa + 1)
+    ties_down = element.largest / half_step % 4 == 0
+    return {
+        "largest": float(element.largest),
+        "least normal": element.least_normal,
+        "lift": 2.0 ** (23 - element.mantissa),
+        "top octave": top,
+        "last inside": element.largest + half_step - (0 if ties_down else top * 2.0**-23),
+    }[name]
 
 
 @triton.jit
@@ -72,15 +100,54 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _power_below(x: tl.tensor) -> tl.tensor:
+    return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def nearest_magnitude(magnitude: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """The nearest floating-point element. Added to a power of two that is large enough, a value loses its low bits."""
+    LIFT: tl.constexpr = _of_element(FORMAT, "lift")
+    magnitude = tl.minimum(magnitude, _of_element(FORMAT, "largest"), tl.PropagateNan.ALL)
+    power = tl.maximum(_power_below(magnitude), _of_element(FORMAT, "least normal"))
+    return tl.fma(power, -LIFT, tl.fma(power, LIFT, magnitude))
+
+
+@triton.jit
+def nearest_float(u: tl.tensor, x: tl.tensor, FORMAT: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The element nearest to u, and whether no clamping was needed. Its sign is x's: `divide` loses that of zero."""
+    bits = nearest_magnitude(tl.abs(u), FORMAT).to(tl.uint32, bitcast=True)
+    signed = (bits | (x.to(tl.uint32, bitcast=True) & 0x80000000)).to(tl.float32, bitcast=True)
+    return signed, tl.abs(u) <= _of_element(FORMAT, "last inside")
+
+
+@triton.jit
+def mx_scale(peak: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """`qat.backends.minifloats.mx_scale`."""
+    power = _power_below((peak.to(tl.int32, bitcast=True) + (1 << 21)).to(tl.float32, bitcast=True))
+    return tl.maximum(tl.minimum(power, 2.0**127) * (1 / _of_element(FORMAT, "top octave")), 1.1754943508222875e-38)
+
+
+@triton.jit
 def encode(
-    x: tl.tensor, scale: tl.tensor, offset: tl.tensor, qmin: tl.tensor, qmax: tl.tensor, SHIFT: tl.constexpr
+    x: tl.tensor,
+    scale: tl.tensor,
+    offset: tl.tensor,
+    qmin: tl.tensor,
+    qmax: tl.tensor,
+    SHIFT: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """u, the code q, the dequantized value in steps of the scale, and whether x is inside the range."""
     u = divide(x, scale)
-    unclamped = round_half_even(u if SHIFT == 0 else u - SHIFT) - offset
-    q = clamp(unclamped, tl.cast(qmin, x.dtype), tl.cast(qmax, x.dtype))
-    steps = q + offset if SHIFT == 0 else q + offset + SHIFT
-    return u, q, steps, q == unclamped
+    if FORMAT == "int":
+        unclamped = round_half_even(u if SHIFT == 0 else u - SHIFT) - offset
+        q = clamp(unclamped, tl.cast(qmin, x.dtype), tl.cast(qmax, x.dtype))
+        steps, inside = q + offset if SHIFT == 0 else q + offset + SHIFT, q == unclamped
+    else:
+        q, inside = nearest_float(u, x, FORMAT)
+        steps = q
+    return u, q, steps, inside
 
 
 @triton.jit
@@ -107,6 +174,7 @@ def cover(
     QMIN: tl.constexpr,
     QMAX: tl.constexpr,
     SHIFT: tl.constexpr,
+    FORMAT: tl.constexpr,
     FLOOR: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The scale and offset for the range [lo, hi]: `qat.observers.mapping.spec_qparams`, operation for operation."""
@@ -115,12 +183,17 @@ def cover(
     MIDDLE: tl.constexpr = (QMIN + QMAX + 1) // 2 if QMIN + QMAX >= -1 else -((-QMIN - QMAX - 1) // 2)
     if MAPPING == "affine":
         scale = tl.math.div_rn(hi * 0.5 - lo * 0.5, one * ((QMAX - QMIN) / 2))
-    elif MAPPING == "symmetric":
+    elif MAPPING == "e8m0":
+        scale = mx_scale(tl.abs(tl.maximum(-lo, hi)), FORMAT)
+    elif MAPPING == "symmetric" or MAPPING == "e4m3":
         scale = tl.math.div_rn(tl.maximum(-lo, hi), one * ((QMAX - QMIN) / 2))
     else:
         below, above = tl.maximum(one * (MIDDLE - QMIN - SHIFT), 0.5), tl.maximum(one * (QMAX - MIDDLE + SHIFT), 0.5)
         scale = tl.maximum(tl.math.div_rn(-lo, below), tl.math.div_rn(hi, above))
     scale = clamp(scale, tl.maximum(one * FLOOR, 1.1754943508222875e-38), 3.4028234663852886e38)
+    if MAPPING == "e4m3":  # three bits of mantissa
+        bits = scale.to(tl.int32, bitcast=True)
+        scale = ((bits + 0x7FFFF + ((bits >> 20) & 1)) & 0x7FF00000).to(tl.float32, bitcast=True)
     if MAPPING == "affine":
         zero_point = clamp(QMIN + round_half_even(SHIFT - tl.math.div_rn(lo, scale)), one * QMIN, one * QMAX)
     else:

@@ -89,6 +89,7 @@ def _forward(
     OBSERVE: tl.constexpr,
     FUNCTION: tl.constexpr,
     SHIFT: tl.constexpr,
+    FORMAT: tl.constexpr,
     PER_ROW: tl.constexpr,
     ONE_OFFSET: tl.constexpr,
     ROWS: tl.constexpr,
@@ -114,7 +115,7 @@ def _forward(
         if FUNCTION == "dequantize":
             y = (x + offset) * scale
         else:
-            _u, q, steps, _inside = encode(x, scale, offset, qmin, qmax, SHIFT)
+            _u, q, steps, _inside = encode(x, scale, offset, qmin, qmax, SHIFT, FORMAT)
             y = q if FUNCTION == "quantize" else steps * scale
         tl.store(y_ptr + here, narrow(y, y_ptr.dtype.element_ty), valid)
         if OBSERVE:
@@ -155,6 +156,7 @@ def _backward(
     NEEDS_OFFSET: tl.constexpr,
     FUNCTION: tl.constexpr,
     SHIFT: tl.constexpr,
+    FORMAT: tl.constexpr,
     PER_ROW: tl.constexpr,
     ONE_OFFSET: tl.constexpr,
     ROWS: tl.constexpr,
@@ -182,7 +184,7 @@ def _backward(
             grad_x = grad * scale
             grad_scale, grad_offset = tl.fma(grad, x + offset, grad_scale), grad_offset + grad_x
         else:
-            u, _q, steps, inside = encode(x, scale, offset, qmin, qmax, SHIFT)
+            u, _q, steps, inside = encode(x, scale, offset, qmin, qmax, SHIFT, FORMAT)
             grad_x = tl.where(inside, grad, 0.0)
             if FUNCTION == "quantize":
                 grad_offset -= grad_x
@@ -217,6 +219,7 @@ def _arguments(
     qmax: int,
     blocks: Sequence[int],
     shift: float,
+    format: str,
     job: str,
 ) -> tuple[Tiling, tuple[Any, ...], dict[str, Any]]:
     tiling, program = _plan(job, x, blocks)
@@ -228,6 +231,7 @@ def _arguments(
         "warps": program.warps,
         "FUNCTION": function,
         "SHIFT": shift,
+        "FORMAT": format,
         "PER_ROW": tiling.per_row,
         "ONE_OFFSET": one_offset,
         "ROWS": tiling.tile_rows // (1 if tiling.per_row else program.steps),
@@ -247,12 +251,15 @@ def forward(
     qmax: int,
     blocks: Sequence[int],
     shift: float,
+    format: str,
     dtype: torch.dtype,
 ) -> Tensor:
     y = torch.empty_like(x, dtype=dtype)
     if x.numel():
         x = dense_like(x, y)
-        tiling, arguments, constants = _arguments(function, x, scale, offset, qmin, qmax, blocks, shift, "forward")
+        tiling, arguments, constants = _arguments(
+            function, x, scale, offset, qmin, qmax, blocks, shift, format, "forward"
+        )
         kernel(_forward, 4, OBSERVE=False, **constants)(tiling.programs, x, y, *arguments, None, None, None)
     return y
 
@@ -267,7 +274,7 @@ def can_observe(x: Tensor, blocks: Sequence[int]) -> bool:
 def forward_observing(x: Tensor, ranges: Ranges, blocks: Sequence[int]) -> Tensor:
     """Quantize-dequantize, and add `x` to the pending ranges. `ranges` holds this tensor's alone."""
     spec, y = ranges.spec, torch.empty_like(x)
-    grid = ranges.scale, ranges.offset, spec.qmin, spec.qmax, blocks, spec.zero_point_shift
+    grid = ranges.scale, ranges.offset, spec.qmin, spec.qmax, blocks, spec.zero_point_shift, spec.format
     tiling, arguments, constants = _arguments("quantize_dequantize", x, *grid, "observing")
     kernel(_forward, 4, OBSERVE=True, **constants)(tiling.programs, x, y, *arguments, *ranges[3:6])
     return y
@@ -283,6 +290,7 @@ def backward(
     qmax: int,
     blocks: Sequence[int],
     shift: float,
+    format: str,
     needs_scale: bool,
     needs_offset: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -293,7 +301,7 @@ def backward(
         grad_scale, grad_offset = (p.new_zeros(p.shape if needed else 0) for p, needed in wanted)
         return grad_x, grad_scale, grad_offset
     x, grad = dense_like(x, grad_x), dense_like(grad, grad_x)
-    tiling, arguments, constants = _arguments(function, x, scale, offset, qmin, qmax, blocks, shift, "backward")
+    tiling, arguments, constants = _arguments(function, x, scale, offset, qmin, qmax, blocks, shift, format, "backward")
     sums = [tiling.new_partial_sums(arguments[0]) if needed else None for _, needed in wanted]
     launch = kernel(_backward, 5, NEEDS_SCALE=needs_scale, NEEDS_OFFSET=needs_offset, **constants)
     launch(tiling.programs, x, grad, grad_x, *arguments, *sums)

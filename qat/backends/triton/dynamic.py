@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qat.backends.triton.arithmetic import cover, encode, finite_or_nan, narrow
+from qat.backends.operands import TensorScale
+from qat.backends.triton import floats
+from qat.backends.triton.arithmetic import cover, encode, finite_or_nan, narrow, scale_constants
 from qat.backends.triton.launch import Kernel, kernel
 from qat.config.schema import Spec
 
@@ -22,6 +24,7 @@ def _dynamic(
     QMIN: tl.constexpr,
     QMAX: tl.constexpr,
     SHIFT: tl.constexpr,
+    FORMAT: tl.constexpr,
     FLOOR: tl.constexpr,
     ROW_BYTES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -37,35 +40,27 @@ def _dynamic(
         x = finite_or_nan(tl.load(x_ptr + index, exists[:, :, None], other=0).to(tl.float32))
         least, greatest = tl.min(tl.min(x, 2), 1), tl.max(tl.max(x, 2), 1)
         lo, hi = tl.where(least < lo, least, lo), tl.where(greatest > hi, greatest, hi)
-    scale, offset = cover(lo[:, None, None], hi[:, None, None], MAPPING, QMIN, QMAX, SHIFT, FLOOR)
+    scale, offset = cover(lo[:, None, None], hi[:, None, None], MAPPING, QMIN, QMAX, SHIFT, FORMAT, FLOOR)
     for start in range(0, ROW_BYTES, BYTES):
         column = start + tl.arange(0, BYTES)[None, :]
         index = (row * ROW_BYTES + column)[:, :, None] * 8 + tl.arange(0, 8)
         exists = (row < rows) & (column < ROW_BYTES)
         x = tl.load(x_ptr + index, exists[:, :, None], other=0).to(tl.float32)
-        _u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
+        _u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT, FORMAT)
         tl.store(y_ptr + index, narrow(steps * scale, y_ptr.dtype.element_ty), exists[:, :, None])
         mask = tl.sum(tl.where(inside, 1 << tl.arange(0, 8), 0), 2)
         tl.store(mask_ptr + row * ROW_BYTES + column, mask.to(tl.uint8), exists)
 
 
-def spec_constants(spec: Spec) -> dict[str, str | float]:
-    return {
-        "MAPPING": spec.mapping,
-        "QMIN": spec.qmin,
-        "QMAX": spec.qmax,
-        "SHIFT": spec.zero_point_shift,
-        "FLOOR": spec.scale_floor,
-    }
-
-
 @functools.cache
 def _kernel(spec: Spec, width: int) -> Kernel:
     span = min(triton.next_power_of_2(width // 8), 256)
-    return kernel(_dynamic, 2, 4, **spec_constants(spec), ROW_BYTES=width // 8, ROWS=256 // span, BYTES=span)
+    return kernel(_dynamic, 2, 4, **scale_constants(spec), ROW_BYTES=width // 8, ROWS=256 // span, BYTES=span)
 
 
-def dynamic(x: Tensor, y: Tensor, spec: Spec, width: int) -> Tensor:
+def dynamic(x: Tensor, y: Tensor, spec: Spec, width: int, stored: TensorScale | None = None) -> Tensor:
+    if spec.format != "int":
+        return floats.dynamic(x, y, spec, width, stored)
     launch, size = _kernel(spec, width), x.numel()
     mask = x.new_empty(size // 8, dtype=torch.uint8)
     launch(-(-size // (width * launch.constants["ROWS"])), x, y, mask, size // width)

@@ -19,12 +19,14 @@ def quantize(
     input: Tensor, scale: Tensor, offset: Tensor, qmin: int, qmax: int, block_size: BlockSize = None
 ) -> Tensor:
     blocks = block_shape(input.shape, scale, offset, block_size)
-    return _forward("quantize", input, scale, offset, qmin, qmax, blocks, 0.0, code_dtype(input.dtype, qmin, qmax))
+    return _forward(
+        "quantize", input, scale, offset, qmin, qmax, blocks, 0.0, "int", code_dtype(input.dtype, qmin, qmax)
+    )
 
 
 def dequantize(input: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize = None) -> Tensor:
     blocks = block_shape(input.shape, scale, offset, block_size)
-    return _forward("dequantize", input, scale, offset, 0, 1, blocks, 0.0, value_dtype(input.dtype))
+    return _forward("dequantize", input, scale, offset, 0, 1, blocks, 0.0, "int", value_dtype(input.dtype))
 
 
 def quantize_dequantize(
@@ -37,7 +39,15 @@ def quantize_dequantize(
     zero_point_shift: float = 0.0,
 ) -> Tensor:
     blocks = block_shape(input.shape, scale, offset, block_size)
-    return _forward("quantize_dequantize", input, scale, offset, qmin, qmax, blocks, zero_point_shift, input.dtype)
+    return _forward(
+        "quantize_dequantize", input, scale, offset, qmin, qmax, blocks, zero_point_shift, "int", input.dtype
+    )
+
+
+def round_to_floats(input: Tensor, scale: Tensor, offset: Tensor, format: str, block_size: BlockSize) -> Tensor:
+    """`quantize_dequantize` for floating-point elements, whose format says what their extremes are."""
+    blocks = block_shape(input.shape, scale, offset, block_size)
+    return _forward("quantize_dequantize", input, scale, offset, 0, 1, blocks, 0.0, format, input.dtype)
 
 
 @_forward.register_fake
@@ -75,7 +85,7 @@ def _gradients(ctx: Any, grad: Tensor, needs_scale: bool, needs_offset: bool) ->
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad[1:4]
     grads = _gradients(ctx, grad, *needs[1:])
-    return None, *(g if needed else None for g, needed in zip(grads, needs, strict=True)), None, None, None, None, None
+    return None, *(g if needed else None for g, needed in zip(grads, needs, strict=True)), *[None] * 6
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
@@ -85,7 +95,7 @@ class _Observing(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, ranges: Ranges, blocks: list[int]) -> Tensor:
         spec, y = ranges.spec, blockwise.forward_observing(x, ranges, blocks)
-        grid = spec.qmin, spec.qmax, blocks, spec.zero_point_shift
+        grid = spec.qmin, spec.qmax, blocks, spec.zero_point_shift, spec.format
         _save(ctx, ("quantize_dequantize", x, ranges.scale, ranges.offset, *grid, x.dtype), y)
         return y
 

@@ -8,8 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qat.backends.operands import Ranges
-from qat.backends.triton.arithmetic import cover, extend, fma
-from qat.backends.triton.dynamic import spec_constants
+from qat.backends.triton.arithmetic import cover, extend, fma, scale_constants
 from qat.backends.triton.launch import INTERPRETED, kernel
 
 _TILE = 4096
@@ -104,6 +103,7 @@ def _commit(
     QMIN: tl.constexpr,
     QMAX: tl.constexpr,
     SHIFT: tl.constexpr,
+    FORMAT: tl.constexpr,
     FLOOR: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * 512 + tl.arange(0, 512)
@@ -117,7 +117,7 @@ def _commit(
         else:
             lo = tl.where(old_lo <= old_hi, _toward(old_lo, lo, MOMENTUM), lo)
             hi = tl.where(old_lo <= old_hi, _toward(old_hi, hi, MOMENTUM), hi)
-    scale, offset = cover(lo, hi, MAPPING, QMIN, QMAX, SHIFT, FLOOR)
+    scale, offset = cover(lo, hi, MAPPING, QMIN, QMAX, SHIFT, FORMAT, FLOOR)
     events = tl.load(events_ptr + index, event, other=0.0)
     tl.debug_barrier()  # the thread that stores a value need not be the one that loaded it
     tl.store(min_ptr + index, lo, fresh)
@@ -134,5 +134,5 @@ def _commit(
 def commit(
     ranges: Ranges, lo: Tensor, hi: Tensor, known: Tensor, events: Tensor, momentum: float | None, restart: bool
 ) -> None:
-    launch = kernel(_commit, 1, MOMENTUM=momentum, RESTART=restart, **spec_constants(ranges.spec))
+    launch = kernel(_commit, 1, MOMENTUM=momentum, RESTART=restart, **scale_constants(ranges.spec))
     launch(-(-lo.numel() // 512), *ranges[1:6], lo, hi, known.view(torch.uint8), events, lo.numel())

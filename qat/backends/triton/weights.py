@@ -15,7 +15,7 @@ from torch import Tensor
 
 from qat.backends import operands
 from qat.backends.operands import BiasTable, Ranges, WeightTable
-from qat.backends.triton.arithmetic import divide, encode, finite_or_nan, narrow, round_half_even
+from qat.backends.triton.arithmetic import divide, encode, finite_or_nan, grid_constants, narrow, round_half_even
 from qat.backends.triton.launch import kernel
 
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
@@ -24,7 +24,7 @@ _FIELDS = tl.constexpr(operands.FIELDS)
 
 def tile_shape(widths: Sequence[int]) -> tuple[int, int]:
     """The rows and columns of the tile for weights with rows of these widths."""
-    return (64, 32) if max(widths) <= 64 else (8, 256)
+    return (128, 16) if max(widths) <= 16 else (64, 32) if max(widths) <= 64 else (8, 256)
 
 
 @triton.jit
@@ -47,6 +47,7 @@ def _span(
     QMIN: tl.constexpr,
     QMAX: tl.constexpr,
     SHIFT: tl.constexpr,
+    FORMAT: tl.constexpr,
     COLUMNS: tl.constexpr,
     ALIGNED: tl.constexpr,
     STRIDED: tl.constexpr,
@@ -93,7 +94,7 @@ def _span(
             first, second = tl.where(valid & (x < first), x, first), tl.where(valid & (x > second), x, second)
             third += x * 0
         else:
-            u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT)
+            u, _q, steps, inside = encode(x, scale, offset, QMIN, QMAX, SHIFT, FORMAT)
             if JOB == "forward":
                 result = tl.where(discarded, weight, divide(steps * scale, divisor)) if SCALED else steps * scale
             else:
@@ -133,6 +134,7 @@ def _weights(
     QMIN: tl.constexpr,
     QMAX: tl.constexpr,
     SHIFT: tl.constexpr,
+    FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -160,11 +162,11 @@ def _weights(
     if ((weight_address | grad_address) & 15 | (across & 7 | run - 1 if STRIDED else width & 7)) == 0:
         whole = row < rows // 8 * 8 if STRIDED else exists
         first, second, finite = _span(
-            tensors, grid, row, whole, layout, JOB, SCALED, QMIN, QMAX, SHIFT, COLUMNS, True, STRIDED
+            tensors, grid, row, whole, layout, JOB, SCALED, QMIN, QMAX, SHIFT, FORMAT, COLUMNS, True, STRIDED
         )
     else:
         first, second, finite = _span(
-            tensors, grid, row, exists, layout, JOB, SCALED, QMIN, QMAX, SHIFT, COLUMNS // 8, False, STRIDED
+            tensors, grid, row, exists, layout, JOB, SCALED, QMIN, QMAX, SHIFT, FORMAT, COLUMNS // 8, False, STRIDED
         )
 
     if JOB == "observe":
@@ -210,9 +212,7 @@ def weights(
         GRAD=_DTYPES[grad_dtype],
         SCALED=table.is_scaled,
         STRIDED=table.is_strided,
-        QMIN=spec.qmin,
-        QMAX=spec.qmax,
-        SHIFT=spec.zero_point_shift,
+        **grid_constants(spec),
         ROWS=table.tile[0],
         COLUMNS=table.tile[1],
         SLOTS=len(padded),
