@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from qat.checkpoint.state import is_ours, saved_apart
 from qat.config import QuantConfig, get_config
 from qat.errors import QatError
 from qat.export.weights.network import trained_tokenizers
+from qat.methods.teacher import appoint, check_teacher, teacher_of
 from qat.simulation import cuda_graphs
 from qat.simulation.core import simulation_of, unwrapped
 from qat.training.clock import Progress
@@ -43,6 +45,8 @@ class QuantizationAwareTraining(TrainerCallback):
         requantize: Take only the weights of a checkpoint or model that has another precision, and calibrate anew.
         capture: Replay the forward and backward passes as CUDA graphs. "auto" does so on a single GPU, for the modules
             that allow it.
+        teacher: A module for `methods.distill` to learn from, in place of the model's own float weights. It takes
+            the arguments of the model.
     """
 
     def __init__(
@@ -53,13 +57,17 @@ class QuantizationAwareTraining(TrainerCallback):
         calibration_data: Iterable[Any] | None = None,
         requantize: bool = False,
         capture: bool | Literal["auto"] = False,
+        teacher: nn.Module | None = None,
     ) -> None:
         self.config = get_config(config)
         if include is not None:
             self.config = replace(self.config, include=(include,) if isinstance(include, str) else tuple(include))
+        if teacher is not None:
+            check_teacher(teacher, self.config)
         if isinstance(calibration_data, Tensor | Mapping):
             raise QatError("calibration_data is an iterable of batches, not one batch. Pass [batch].")
         self.calibration_data, self.requantize, self.capture = calibration_data, requantize, capture
+        self.teacher = teacher
         self._phases = Phases(self.config, requantize)
         self._trainer: Any = None
         self._grad_scale: Tensor | None = None
@@ -108,6 +116,7 @@ class QuantizationAwareTraining(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._join(_running("self"))
         self._phases, loop = Phases(self.config, self.requantize), self._loop()
+        appoint(loop.model, self.teacher)
         if checkpoint := _running("resume_from_checkpoint"):
             self._resume(Path(checkpoint), loop.model, state.stateful_callbacks.get(_SCHEDULE))
         self._phases.begin(loop)
@@ -131,8 +140,10 @@ class QuantizationAwareTraining(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         simulation = simulation_of(self._trainer.model)
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
-        if simulation is not None and self._trainer.is_fsdp_enabled and args.should_save and folder.is_dir():
-            pretrained.save_quantizers(simulation, folder)
+        if simulation is not None and self._trainer.is_fsdp_enabled:
+            with teacher.gathered(args.should_save) if (teacher := teacher_of(simulation)) else nullcontext():
+                if args.should_save and folder.is_dir():
+                    pretrained.save_quantizers(simulation, folder)
 
     # Training
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 from torch import nn
 
 from qat.methods.batchnorm import reestimate_batchnorm
+from qat.methods.distillation import distillation_loss
 from qat.methods.mixed_precision import BitWidths, search_bits
 from qat.methods.oscillation import Oscillation
+from qat.methods.teacher import set_teacher
 from qat.simulation.core import simulation_of
 
-__all__ = ["BitWidths", "reestimate_batchnorm", "search_bits", "statistics"]
+__all__ = ["BitWidths", "distillation_loss", "reestimate_batchnorm", "search_bits", "set_teacher", "statistics"]
 
 
 def statistics(model: nn.Module) -> dict[str, float]:

@@ -1,109 +1,184 @@
-"""Distillation from the weights that the model had when quantization began.
+"""Distillation: the model's outputs, and those of its blocks, are pulled towards a teacher's.
 
-The user's loss is out of reach, so the distillation loss enters as a gradient on the model's outputs. That gradient is
-sized relative to the user's own, which makes it right under loss scaling, gradient accumulation and any reduction.
+The user's loss is out of reach, so the distillation loss enters as a gradient on those tensors. That gradient is sized
+relative to the user's own, which makes it right under loss scaling, gradient accumulation and any reduction.
+`distillation_loss` gives the same loss as a number, for training on it alone.
 """
 
 from __future__ import annotations
 
+import logging
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 from qat import torch_private
 from qat.config.methods import Methods
-from qat.errors import QatError, QatWarning
+from qat.errors import ConfigError, QatError, QatWarning
+from qat.intercept import wrappers
 from qat.intercept.ops import Args, Kwargs
 from qat.intercept.recording import tensors_in
-from qat.intercept.scopes import Call, Scope, module_path, scope_of
+from qat.intercept.scopes import Call, Scope, named_scopes, scope_of
+from qat.methods import matching
+from qat.methods.blocks import blocks_of
+from qat.methods.teacher import Teacher, is_unit, teacher_of, whole
 from qat.simulation import rerouting
-from qat.simulation.core import Method, Simulation
+from qat.simulation.core import Simulation, unwrapped
 from qat.simulation.head import BackboneCall, Head
-from qat.simulation.injection import executing
+from qat.simulation.inputs import call_with
+from qat.tables import some
+
+logger = logging.getLogger("qat")
 
 _TOKENS = 256  # whose logits are held at once
+_EAGER = "qat runs the teacher for methods.distill eagerly; use fullgraph=False"
+
+Pair = tuple[Tensor, Tensor]  # the student's, and the teacher's
 
 
-class _Forward(nn.Module):
-    """A module's forward without its own hooks, which have run already."""
+class _Blocks:
+    """What the blocks return in one pass: copies, since later ops may write to them."""
 
-    def __init__(self, scope: Scope) -> None:
-        super().__init__()
-        self.inner, self.scope = scope.module, scope
+    def __init__(self, trains: bool) -> None:
+        self._trains = trains
+        self.outputs: dict[tuple[str, int], Tensor] = {}  # by path, and by which call of it
+        self._without_gradient: list[str] = []
+        self._calls: dict[str, int] = defaultdict(int)
 
-    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.scope.forward(args, kwargs)
+    def note(self, path: str, output: Tensor) -> None:
+        if torch.is_grad_enabled() == self._trains:
+            self.keep((path, self._calls[path]), output)
+        else:
+            self._without_gradient.append(path)
+        self._calls[path] += 1
+
+    def keep(self, key: tuple[str, int], output: Tensor) -> None:
+        self.outputs[key] = output.clone()
+
+    def beside(self, theirs: _Blocks) -> dict[tuple[str, int], Pair]:
+        both = [(key, own, theirs.outputs[key]) for key, own in self.outputs.items() if key in theirs.outputs]
+        if self._without_gradient:
+            message = (
+                f"{some(self._without_gradient)} ran without gradients, which keeps methods.distill_blocks out. Under "
+                "activation checkpointing, pass use_reentrant=False."
+            )
+            warnings.warn(message, QatWarning, stacklevel=2)
+        return {key: (own, other) for key, own, other in both if own.shape == other.shape}
 
 
-def _named_tensors(module: nn.Module, remove_duplicate: bool = True) -> list[tuple[str, Tensor]]:
-    options: dict[str, Any] = {"remove_duplicate": remove_duplicate}
-    return list(chain(module.named_parameters(**options), module.named_buffers(**options)))
+class _Lesson(_Blocks):
+    """One training call. In its backward pass the outputs come first, and tell the blocks how hard to pull."""
+
+    def __init__(self, switches: Methods) -> None:
+        super().__init__(trains=True)
+        self.switches = switches
+        self.pairs: dict[tuple[str, int], Pair] = {}
+        self._pass, self._sizes = -1, list[Pair]()  # of the user's gradient and the distillation's, at each output
+
+    def keep(self, key: tuple[str, int], output: Tensor) -> None:
+        self.outputs[key] = output.detach().clone()
+        if output.requires_grad:
+            output.register_hook(partial(self._at_block, key))
+
+    def at_output(self, slopes: Tensor, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        extra = matching.over_positions(slopes, matching.reached_by(gradient))
+        sizes = vector_norm(gradient.detach().float()), vector_norm(extra).clamp(min=1e-20)
+        if self._pass != torch_private.backward_pass():
+            self._pass, self._sizes = torch_private.backward_pass(), []
+        self._sizes.append(sizes)
+        # The sum keeps about the size of the user's gradient, so that their learning rate still suits it.
+        weight = self.switches.distill
+        return ((gradient + extra / sizes[1] * (weight * sizes[0])) / (1 + weight**2) ** 0.5).to(gradient.dtype)
+
+    def _at_block(self, key: tuple[str, int], gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or key not in self.pairs or self._pass != torch_private.backward_pass():
+            return None
+        extra = matching.block_gradient(*self.pairs[key], matching.reached_by(gradient))
+        extra *= self.switches.distill_blocks / len(self.pairs)
+        users, own = (vector_norm(torch.stack(sizes)) for sizes in zip(*self._sizes, strict=True))
+        # Where the outputs all but agree, their gradient is no measure, and a block's own takes its place.
+        size, weight = users / torch.maximum(own, vector_norm(extra)), self.switches.distill
+        return (gradient + extra * (size * weight / (1 + weight**2) ** 0.5)).to(gradient.dtype)
 
 
-def _own_copy(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value  # a forward may change its input in place
+class _Tap:
+    """Hooks on the blocks. They stay, since the compiler would take new ones for another model."""
+
+    def __init__(self) -> None:
+        self.into: _Blocks | None = None
+        self._is_hooked = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "into": None}
+
+    def hook(self, simulation: Simulation) -> None:
+        if self._is_hooked:
+            return
+        self._is_hooked, modules, paths = True, dict(named_scopes(simulation.model)), blocks_of(simulation)
+        if paths and next(modules[paths[-1]].children(), None) is None:
+            paths.pop()  # the head, whose result is the output
+        simulation.hooks += [modules[path].register_forward_hook(partial(self._note, path)) for path in paths]
+        logger.info("Distillation matches %d blocks.", len(paths))
+
+    def _note(self, path: str, module: nn.Module, args: Args, result: Any) -> None:
+        if self.into is not None:
+            torch_private.leave_graph(_EAGER)
+            _note(self.into, path, result)
+
+    @contextmanager
+    def filling(self, blocks: _Blocks | None) -> Iterator[None]:
+        self.into = blocks
+        try:
+            yield
+        finally:
+            self.into = None
 
 
-class Distillation(Method):
+@torch_private.only_inlined
+def _note(blocks: _Blocks, path: str, result: Any) -> None:
+    for output in _outputs(result)[:1]:
+        blocks.note(path, output)
+
+
+class Distillation(Teacher):
     def __init__(self, simulation: Simulation) -> None:
-        super().__init__()
-        self.buffer_of: dict[str, str] = {}  # by each name that a tensor has in the model
-        named: dict[int, str] = {}
-        for name, tensor in self._learned(simulation):
-            if id(tensor) not in named:
-                named[id(tensor)] = f"teacher_{len(named)}"
-                self.register_buffer(named[id(tensor)], tensor.detach().clone())
-            self.buffer_of[name] = named[id(tensor)]
+        super().__init__(simulation)
+        self.tap = _Tap()
+        self.is_the_loss = False  # inside `distillation_loss`, where no gradient is added
 
-    @staticmethod
-    def _learned(simulation: Simulation) -> list[tuple[str, Tensor]]:
-        """Parameters and running statistics. Other buffers are tables and caches, which the teacher shares."""
-        tensors = [
-            (module_path(name), tensor)
-            for name, tensor in _named_tensors(simulation.model, remove_duplicate=False)
-            if isinstance(tensor, nn.Parameter) or name.rpartition(".")[2] in ("running_mean", "running_var")
-        ]
-        if any(torch_private.is_sharded(tensor) for _, tensor in tensors):
-            raise QatError("Distillation needs a whole copy of the weights, which FSDP lacks. Set methods.distill=0.")
-        return tensors
+    def matches_blocks(self, simulation: Simulation) -> bool:
+        """Another teacher has other blocks, or another basis at their outputs."""
+        if matches := self.has_weights and simulation.config.methods.distill_blocks > 0:
+            self.tap.hook(simulation)
+        return matches
 
-    @torch.no_grad()
-    def before_ranges(self, simulation: Simulation, run: Callable[[], Any]) -> None:
-        for name, tensor in self._learned(simulation):
-            if name in self.buffer_of:
-                self.get_buffer(self.buffer_of[name]).copy_(tensor)
+    def before_call(self, call: Call) -> None:
+        switches = call.owner.config.methods
+        if switches.distill_blocks and not self.is_the_loss:
+            torch_private.leave_graph(_EAGER)
+            _open(self, call.owner)
 
     def after_call(self, call: Call, module: nn.Module, args: Args, kwargs: Kwargs, result: Any) -> Any:
-        if torch.is_grad_enabled():
-            torch_private.leave_graph("qat runs the teacher for methods.distill eagerly; use fullgraph=False")
+        if torch.is_grad_enabled() and not self.is_the_loss:
+            torch_private.leave_graph(_EAGER)
             _distill(self, call.owner, module, args, kwargs, result)
         return result
 
-    def teach(self, simulation: Simulation, scope: Scope, args: Args, kwargs: Kwargs) -> list[Tensor] | None:
-        """The outputs of one module with the teacher's weights, in eval mode; None if it has no weights."""
-        tensors = {}
-        for name, tensor in _named_tensors(scope.module):
-            buffer = self.buffer_of.get(module_path(f"{scope.path}.{name}" if scope.path else name))
-            if buffer is not None:
-                tensors[f"inner.{name}"] = self.get_buffer(buffer).to(tensor.dtype)
-        if not tensors:
-            return None
-        training = [module for module in scope.module.modules() if module.training]
-        try:
-            for module in training:
-                module.training = False
-            with torch.no_grad(), executing(simulation, lambda _: None):
-                inputs = tuple(map(_own_copy, args)), {name: _own_copy(value) for name, value in kwargs.items()}
-                return _outputs(torch.func.functional_call(_Forward(scope), tensors, inputs))
-        finally:
-            for module in training:
-                module.training = True
+
+@torch_private.only_inlined
+def _open(method: Distillation, simulation: Simulation) -> None:
+    is_due = torch.is_grad_enabled() and method.matches_blocks(simulation)
+    method.tap.into = _Lesson(simulation.config.methods) if is_due else None
 
 
 def _outputs(result: Any) -> list[Tensor]:
@@ -112,29 +187,50 @@ def _outputs(result: Any) -> list[Tensor]:
     return list(found.values())
 
 
+def _paired(method: Teacher, scope: Scope, result: Any, answer: Any) -> list[Pair]:
+    own, theirs = _outputs(result), _outputs(answer)
+    pairs = [(x, y) for x, y in zip(own, theirs, strict=False) if x.shape == y.shape]
+    if not (pairs or method.has_weights):
+        shapes = [[tuple(x.shape) for x in outputs] for outputs in (own, theirs)]
+        raise QatError(
+            f"{scope.path or 'The model'} returns tensors of the shapes {shapes[0]}, and its teacher {shapes[1]}. "
+            "The teacher must return the same logits or features."
+        )
+    return pairs
+
+
+def _unpaired(scope: Scope) -> str:
+    return f"{scope.path or 'The model'} returns no float tensor of the same shape in training and eval"
+
+
 @torch_private.only_inlined
 def _distill(
     method: Distillation, simulation: Simulation, module: nn.Module, args: Args, kwargs: Kwargs, result: Any
 ) -> None:
-    scope = scope_of(module)
-    for head in rerouting.heads(simulation):
-        if head.is_open and module is head.backbone:
-            return _distill_hidden(method, head, BackboneCall(tuple(args), kwargs, result))
-        if head.last_call is not None and module is head.network and not head.has_run:
-            return _distill_hidden(method, head, head.last_call)
-    answers = None if scope is None else method.teach(simulation, scope, args, kwargs)
-    if scope is None or answers is None:
-        return
-    pairs = [(x, answer) for x, answer in zip(_outputs(result), answers, strict=False) if x.shape == answer.shape]
+    scope, lesson, theirs = scope_of(module), method.tap.into, _Blocks(trains=False)
+    with method.tap.filling(theirs if lesson else None):
+        if scope is None or next(module.parameters(), None) is None:
+            return
+        lesson = lesson if isinstance(lesson, _Lesson) else _Lesson(simulation.config.methods)
+        for head in rerouting.heads(simulation):
+            if head.is_open and module is head.backbone:
+                _distill_hidden(method, lesson, head, BackboneCall(tuple(args), kwargs, result))
+                break
+            if head.last_call is not None and module is head.network and not head.has_run:
+                _distill_hidden(method, lesson, head, head.last_call)
+                break
+        else:
+            _distill_outputs(lesson, scope, _paired(method, scope, result, method.answer(scope, args, kwargs)))
+    lesson.pairs = lesson.beside(theirs)
+
+
+def _distill_outputs(lesson: _Lesson, scope: Scope, pairs: list[Pair]) -> None:
     if not pairs:
-        name = scope.path or "The model"
-        message = f"{name} returns no float tensor of the same shape in training and eval, so it is not distilled."
-        warnings.warn(message, QatWarning, stacklevel=2)
-    switches = simulation.config.methods
+        warnings.warn(f"{_unpaired(scope)}, so it is not distilled.", QatWarning, stacklevel=2)
     for output, answer in pairs:
         if output.grad_fn is not None:
             # A hook, not a wrapper: a model may already have computed its loss from this very tensor.
-            _hook(output, partial(_blend, _gradient(output, answer, switches), switches.distill))
+            _hook(output, partial(lesson.at_output, matching.output_slopes(output, answer, lesson.switches)))
 
 
 def _hook(output: Tensor, change: Callable[[Tensor | None], Tensor | None]) -> None:
@@ -148,41 +244,89 @@ def _hook(output: Tensor, change: Callable[[Tensor | None], Tensor | None]) -> N
 
 
 @torch.no_grad()
-def _distill_hidden(method: Distillation, head: Head, call: BackboneCall) -> None:
+def _distill_hidden(method: Distillation, lesson: _Lesson, head: Head, call: BackboneCall) -> None:
     """A loss that holds no logits is still distilled over the vocabulary: a few tokens at a time, through the head."""
-    simulation, hidden = head.simulation, call.result[0]
-    backbone, layer = scope_of(head.backbone), scope_of(head.layer)
-    answers = None if backbone is None else method.teach(simulation, backbone, call.args, call.kwargs)
-    if not answers or layer is None or hidden.grad_fn is None:
+    hidden, backbone, network = call.result[0], scope_of(head.backbone), scope_of(head.network)
+    if backbone is None or network is None or hidden.grad_fn is None:
         return
-    weight, switches = head.weight().float(), simulation.config.methods
     cap = getattr(head.network.config.get_text_config(), "final_logit_softcapping", None)
+    weight, bias = head.weight().float(), None if head.layer.bias is None else whole(head.layer.bias).float()
+
+    def logits(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        plain = F.linear(states.to(weight.dtype), weight, bias)
+        return torch.tanh(plain / cap) * cap if cap else plain
+
+    answer = _outputs(method.answer(backbone if method.has_weights else network, call.args, call.kwargs))[0]
+    answers: Iterable[Tensor] = answer.flatten(0, -2).split(_TOKENS)
+    if method.has_weights:
+        own = method.weights_of(head.simulation.model, head.layer)
+        answers = (logits(states, own["weight"], own["bias"]) for states in answers)
+    else:
+        _paired(method, network, hidden.new_empty(()).expand(*hidden.shape[:-1], len(weight)), answer)
     parts = []
-    for own, theirs in zip(*(x.flatten(0, -2).split(_TOKENS) for x in (hidden, answers[0])), strict=True):
-        student = F.linear(own.float(), weight, None if head.layer.bias is None else head.layer.bias.float())
-        teacher = (method.teach(simulation, layer, (theirs,), {}) or [student])[0]
-        if cap:
-            student, teacher = (torch.tanh(logits / cap) * cap for logits in (student, teacher))
+    for states, teacher in zip(hidden.flatten(0, -2).split(_TOKENS), answers, strict=True):
+        student = logits(states, weight, bias)
         slope = 1 - (student / cap).square() if cap else 1
-        parts.append((_gradient(student, teacher, switches) * slope) @ weight)
-    hidden.register_hook(partial(_blend, torch.cat(parts).float().view(hidden.shape), switches.distill))
+        parts.append((matching.output_slopes(student, teacher, lesson.switches) * slope) @ weight)
+    hidden.register_hook(partial(lesson.at_output, torch.cat(parts).float().view(hidden.shape)))
 
 
-def _gradient(student: Tensor, teacher: Tensor, switches: Methods) -> Tensor:
-    """Of the distillation loss with respect to the student's output, up to a factor."""
-    student, teacher = student.detach().float(), teacher.float()
-    classes = 1 if student.ndim > 3 else -1
-    if switches.distill_loss == "mse" or student.ndim == 1 or student.shape[classes] == 1:
-        return (student - teacher).nan_to_num(0, 0, 0)
-    temperature = switches.distill_temperature
-    return ((student / temperature).softmax(classes) - (teacher / temperature).softmax(classes)).nan_to_num(0)
+def distillation_loss(model: nn.Module, inputs: Any, *, mask: Tensor | None = None) -> Tensor:
+    """Run a model and its teacher, and return the loss of `methods.distill`, for training on that alone.
+
+    It needs no labels. While the model has no teacher, as in calibration, it is 0 and refuses a backward pass.
+
+    Args:
+        model: A prepared model or a part of one, such as the network in a LightningModule.
+        inputs: A tensor, a tuple of positional arguments, or a mapping of keyword arguments.
+        mask: Zero at the samples, tokens or pixels to leave out. By default, the `attention_mask` among the inputs.
+    """
+    if (scope := scope_of(unwrapped(model))) is not None and scope.owner.enabled and not scope.owner.executor:
+        method = teacher_of(scope.owner)
+        if not isinstance(method, Distillation):
+            raise ConfigError("distillation_loss needs the teacher that methods.distill keeps. Set methods.distill=1.")
+        torch_private.leave_graph(_EAGER)
+        return _loss(method, scope, model, inputs, mask)
+    device = next((x.device for x in tensors_in(call_with(model, inputs))), None)
+    zero = torch.zeros((), device=device, requires_grad=torch.is_grad_enabled())
+    if zero.requires_grad:
+        zero.register_hook(_refuse_backward)
+    return zero
 
 
-def _blend(extra: Tensor, weight: float, gradient: Tensor | None) -> Tensor | None:
-    if gradient is None:
-        return None
-    if gradient.ndim == 3:  # a token that the user's loss leaves out, as it does padding and prompts, stays out
-        extra = extra * gradient.ne(0).any(-1, keepdim=True)
-    size = torch.linalg.vector_norm(gradient.detach().float()) / torch.linalg.vector_norm(extra).clamp(min=1e-20)
-    # The sum keeps about the size of the user's gradient, so that their learning rate still suits it.
-    return ((gradient + extra * (weight * size)) / (1 + weight**2) ** 0.5).to(gradient.dtype)
+def _refuse_backward(gradient: Tensor) -> None:
+    raise QatError(
+        "The model runs in float, so distillation_loss has nothing to train. Prepare it, or give the trainer the "
+        "callback, with a quantized precision, methods.distill=1 and schedule.start=0."
+    )
+
+
+@torch_private.only_inlined
+def _loss(method: Distillation, scope: Scope, model: nn.Module, inputs: Any, mask: Tensor | None) -> Tensor:
+    switches = scope.owner.config.methods
+    own, theirs = None, None
+    if method.matches_blocks(scope.owner):
+        own, theirs = _Blocks(torch.is_grad_enabled()), _Blocks(trains=False)
+    # DDP would take the teacher's pass for the student's last, and Dynamo would compile it.
+    caller = next(each for each in wrappers.peeled(model) if is_unit(each) or each is scope.module)
+    with method.tap.filling(theirs):
+        answer = call_with(lambda *args, **kwargs: method.answer(scope, args, kwargs, caller), inputs)
+    try:
+        method.is_the_loss = True
+        with method.tap.filling(own):
+            pairs = _paired(method, scope, call_with(model, inputs), answer)
+    finally:
+        method.is_the_loss = False
+    if not pairs:
+        raise QatError(f"{_unpaired(scope)}, so there is nothing to distil. Pass the module that returns the logits.")
+    blocks = list(own.beside(theirs).values()) if own and theirs else []
+    if mask is None and isinstance(inputs, Mapping):
+        mask = inputs.get("attention_mask")
+    elif mask is not None and all(matching.masked_by(mask, x) is None for x, _ in [*pairs, *blocks]):
+        raise QatError(
+            f"The mask has the shape {tuple(mask.shape)}, which fits no output, as {tuple(pairs[0][0].shape)}."
+        )
+    losses = [matching.output_loss(x, y, matching.masked_by(mask, x), switches) for x, y in pairs]
+    share = switches.distill_blocks / max(len(blocks), 1)
+    losses += [share * matching.block_loss(x, y, matching.masked_by(mask, x)) for x, y in blocks]
+    return torch.stack(losses).sum()

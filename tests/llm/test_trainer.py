@@ -204,8 +204,28 @@ def test_a_loss_that_reads_the_heads_weight_gets_it_quantized_and_is_distilled_o
     assert torch.cosine_similarity(blended * 2**0.5 - expected, towards_teacher, 0) > 0.9999
 
 
+def test_a_teacher_of_the_users_reaches_a_loss_that_holds_no_logits(tmp_path):
+    teacher, batch = fresh(), next(iter(sft(fresh(), tmp_path, None).get_train_dataloader()))
+    own, taught = (calibrated(fresh(), HEAD, "methods.distill=1").train() for _ in range(2))
+    qat.methods.set_teacher(taught, teacher)
+    found = [gradient(m, sft(m, tmp_path, None).compute_loss(m, dict(batch))) for m in (own, taught)]
+    torch.testing.assert_close(*found)
+
+
+def test_the_callback_takes_a_teacher(tmp_path):
+    teacher, calls = fresh(), []
+    teacher.register_forward_hook(lambda module, *_: calls.append(module.training))
+    run = trainer(fresh(), tmp_path, None, max_steps=2, save_steps=2)
+    run.add_callback(QuantizationAwareTraining(config("methods.distill=1"), teacher=teacher.train()))
+    run.train()
+    assert calls == [False, False]
+    with pytest.raises(qat.QatError, match="Give it again"):
+        qat.load(fresh(), tmp_path / "checkpoint-2").train()(DATA[0]["input_ids"][None])
+
+
 def test_distillation_leaves_out_the_tokens_that_the_loss_does():
-    model, ids = calibrated(fresh(), "w4g32", "methods.distill=1").train(), DATA[0]["input_ids"][None]
+    model = calibrated(fresh(), "w4g32", "methods.distill=1", "methods.distill_blocks=10").train()
+    ids = DATA[0]["input_ids"][None]
     embedded = model.model.embed_tokens(ids).detach().requires_grad_()
     model(inputs_embeds=embedded, labels=ids.masked_fill(torch.arange(16) >= 8, -100)).loss.backward()
     assert embedded.grad.any(-1).tolist() == [[True] * 7 + [False] * 9]
@@ -265,3 +285,7 @@ def test_fsdp2_on_two_ranks_trains_and_resumes_as_one_process_does(tmp_path):
         alone.train()
         assert (scales(whole) / scales(calibrated(make(), "w4g32")) - 1).abs().median() > 1e-3
         assert (scales(whole) / scales(alone.model) - 1).abs().median() < 1e-4, kind
+    whole, again = (qat.load(fresh(), tmp_path / "taught" / name / "checkpoint-6") for name in ("whole", "again"))
+    assert_same(whole, again)
+    teacher = [tensor for key, tensor in whole.state_dict().items() if ".teacher_" in key]
+    torch.testing.assert_close(teacher, list(fresh().parameters()))

@@ -38,6 +38,7 @@ def with_lora(**options):
 
 
 SLOWLY = {"learning_rate": 1e-5}  # a range follows the growth of a whole weight, but not of a sharded one
+TAUGHT = ["methods.distill=1", "methods.distill_blocks=10", "methods.compensate=false"]
 SHARDED = {
     "full": (fresh, "FULL_STATE_DICT"),
     "shards": (fresh, "SHARDED_STATE_DICT"),
@@ -94,4 +95,8 @@ if __name__ == "__main__":
             run = trainer(make(), folder / kind / name, "w4g32", DATA[:8], ddp_backend="gloo", **sharding, **SLOWLY)
             run.train(resume_from_checkpoint=start)
             assert all(isinstance(weight, torch.distributed.tensor.DTensor) for weight in run.model.parameters())
+    for name, start in (("whole", None), ("again", str(folder / "taught" / "whole" / "checkpoint-3"))):
+        taught, sharding = qat.get_config("w4g32", overrides=TAUGHT), {"fsdp": True, "fsdp_config": {"version": 2}}
+        run = trainer(fresh(), folder / "taught" / name, taught, DATA[:8], ddp_backend="gloo", **sharding, **SLOWLY)
+        run.train(resume_from_checkpoint=start)
     torch.distributed.destroy_process_group()

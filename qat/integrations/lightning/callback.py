@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from qat.config import get_config
 from qat.errors import QatError
@@ -17,6 +17,7 @@ from qat.integrations.lightning.loop import LightningLoop
 from qat.integrations.lightning.packages import in_both
 from qat.integrations.lightning.resume import Bookmark
 from qat.integrations.lightning.storage import Storage, bring_quantizers_back_from_spawn
+from qat.methods.teacher import appoint, check_teacher
 from qat.simulation import cuda_graphs
 from qat.simulation.attachment import attach, detach
 from qat.simulation.core import simulation_of
@@ -37,6 +38,8 @@ class QuantizationAwareTraining(Callback):
         requantize: Take only the weights of a checkpoint or model that has another precision, and calibrate anew.
         capture: Replay the forward and backward passes as CUDA graphs. "auto" does so on a single GPU, for the modules
             that allow it.
+        teacher: A module for `methods.distill` to learn from, in place of the model's own float weights. It takes
+            the arguments of the network that `training_step` calls.
     """
 
     def __init__(
@@ -47,15 +50,19 @@ class QuantizationAwareTraining(Callback):
         calibration_data: Iterable[Any] | None = None,
         requantize: bool = False,
         capture: bool | Literal["auto"] = False,
+        teacher: nn.Module | None = None,
     ) -> None:
         self.config = get_config(config)
         if include is not None:
             self.config = replace(self.config, include=(include,) if isinstance(include, str) else tuple(include))
+        if teacher is not None:
+            check_teacher(teacher, self.config)
         if isinstance(calibration_data, Tensor | dict):
             raise QatError("calibration_data is an iterable of batches, not one batch. Pass [batch].")
         self.calibration_data = calibration_data
         self.requantize = requantize
         self.capture = capture
+        self.teacher = teacher
         self._last_fit: tuple[int, int] | None = None
         self._begin_run()
         # Each package's trainer takes a lone callback only of its own class, and has its own way back from a spawn.
@@ -84,6 +91,7 @@ class QuantizationAwareTraining(Callback):
             raise QatError("Import pytorch_lightning before making QuantizationAwareTraining for its trainer.")
         compatibility.check_strategy(trainer, bool(self.capture) and self.capture != "auto")
         self._phases.config, self._phases.requantize = self.config, self.requantize
+        appoint(pl_module, self.teacher)
         if stage == "fit":
             # Another `fit` of the same pair, after raising the trainer's limits, goes on with the schedule.
             pair, earlier = (id(trainer), id(pl_module)), self._phases

@@ -30,6 +30,7 @@ from tests.integrations.lightning.test_modules import Gan
 RANK = int(os.environ.get("LOCAL_RANK", 0))
 TIMEOUT = timedelta(seconds=90)
 LEARNED = ("activation.learned=true", "weight.learned=true")
+DISTILLED = ("methods.distill=1", "methods.distill_blocks=10")
 KINDS = {
     "minmax": ("activation.observer=minmax", "activation.learned=false"),
     "histogram": ("activation.observer=histogram", "activation.learned=false"),
@@ -234,6 +235,60 @@ def sharding_after_calibration(folder):
     images, config = torch.randn(16, 32), qat.get_config("a8w4", overrides=list(LEARNED))
     model = fully_shard(qat.calibrate(qat.prepare(Plain().net, config, images), [images]))
     return {"sharded": stepped(model), "whole again": stepped(qat.load(Plain().net, whole_state(model)))}
+
+
+class Taught(Deep):
+    """With BatchNorm's statistics fixed, sharding changes nothing."""
+
+    def __init__(self, alone, shard):
+        super().__init__(3, shard)
+        self.alone = alone
+        self.net.eval()
+
+    def loss(self, batch):
+        return qat.methods.distillation_loss(self.net, batch[0]) if self.alone else super().loss(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1e-4 if self.alone else 0.05, momentum=0.5)
+
+
+def distillation(folder):
+    found = {}
+    engines = {"ddp": ddp, "fsdp": fsdp, "fsdp folder": lambda: fsdp(one_file=False)}
+    for name, engine in engines.items():
+        for alone in (False, True):
+
+            def run(*callbacks, name=name, engine=engine, alone=alone, **options):
+                model = Taught(alone, shard=name != "ddp")
+                quantize = callback("a8w8", *KINDS["minmax"], _UNCORRECTED, *DISTILLED)
+                fit(model, quantize, *callbacks, max_steps=3, **engine(), **options)
+                shares = [hasattr(tensor, "to_local") for key, tensor in model.state_dict().items() if "teacher" in key]
+                return {"state": whole_state(model), "sharded": sum(shares)}
+
+            place = folder / "distilled" / f"{name} {alone}"
+            found[name, alone] = run(ModelCheckpoint(place, "{step}", every_n_train_steps=1, save_top_k=-1))
+            found[name, alone]["resumed"] = run(ckpt_path=place / "step=2.ckpt")["state"]
+    return found
+
+
+def distillation_of_a_model_sharded_later(folder):
+    images, net = next(iter(loader()))[0], Deep(3).net.eval()
+    answer = net(images).softmax(1).detach()
+    qat.calibrate(qat.prepare(net, qat.get_config("a8w4", overrides=["methods.distill=1"]), images), [images]).train()
+    for part in (net[1], net):
+        fully_shard(part)
+    optimizer, losses = torch.optim.SGD(net.parameters(), 0.05), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        with torch.no_grad():
+            expected = nn.functional.kl_div(net(images).log_softmax(1), answer, reduction="batchmean")
+        loss = qat.methods.distillation_loss(net, images)
+        losses.append((loss.detach(), expected))
+        loss.backward()
+        optimizer.step()
+        qat.step(net)
+    teacher = [tensor for key, tensor in net.state_dict().items() if "teacher" in key]
+    return losses, sum(hasattr(tensor, "to_local") for tensor in teacher)
 
 
 def refusals(folder):

@@ -63,7 +63,7 @@ class Launch:
 def launch(tmp_path_factory):
     cases = ["uneven_data", "against_one_process", "branches", "manual_optimization", "collectives", "checkpoints"]
     cases += ["sharded_against_replicated", "refusals", "plain_loop", "synchronized_batchnorm"]
-    cases += ["sharding_after_calibration"]
+    cases += ["sharding_after_calibration", "distillation", "distillation_of_a_model_sharded_later"]
     return Launch(tmp_path_factory.mktemp("ranks"), *cases)
 
 
@@ -145,6 +145,26 @@ def test_sharding_changes_no_range(launch):
 def test_sharding_and_unsharding_leave_learned_scales_alone(launch, state):
     for found in launch["sharding_after_calibration"]:
         assert (found[state] - 1).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("engine", ENGINES[1:])
+@pytest.mark.parametrize("alone", [False, True])
+def test_distillation_under_fsdp_shards_its_teacher_and_trains_and_resumes_as_under_ddp(launch, engine, alone):
+    found = launch["distillation"][0]
+    sharded, replicated = found[engine, alone], found["ddp", alone]
+    assert sharded["sharded"] == len(list(Deep(3).parameters()))
+    assert not differing(sharded["state"], sharded["resumed"])
+    teacher = [key for key in sharded["state"] if "teacher" in key]
+    assert teacher and not set(teacher) & set(differing(sharded["state"], replicated["state"]))
+    start = dict(Deep(3).named_parameters())
+    moves = [torch.cat([(each["state"][k] - start[k]).flatten() for k in start]) for each in (sharded, replicated)]
+    assert (moves[0] - moves[1]).norm() < 0.03 * moves[1].norm()
+
+
+def test_the_teacher_follows_a_model_that_is_sharded_after_calibration(launch):
+    for losses, sharded in launch["distillation_of_a_model_sharded_later"]:
+        assert sharded == len(list(Deep(3).parameters()))
+        torch.testing.assert_close(*zip(*losses, strict=True))
 
 
 def test_what_fsdp_cannot_do_is_refused_by_name(launch):
