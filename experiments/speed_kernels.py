@@ -26,7 +26,7 @@ _IN_COPIES = {
 Case = tuple[str, float, Callable[[], Any], Callable[[], Any]]  # name, copies that it is due, what to time, set-up
 
 
-def _milliseconds(run: Callable[[], Any], reset: Callable[[], Any], repeats: int) -> float:
+def milliseconds(run: Callable[[], Any], reset: Callable[[], Any], repeats: int) -> float:
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats + 1)]
     ballast = torch.empty(2**28, device="cuda")
     for start, end in events:
@@ -40,7 +40,7 @@ def _milliseconds(run: Callable[[], Any], reset: Callable[[], Any], repeats: int
     return statistics.median(start.elapsed_time(end) for start, end in events[1:])
 
 
-def _empty(ranges: Ranges) -> None:
+def forget(ranges: Ranges) -> None:
     ranges.pending_min.fill_(math.inf)
     ranges.pending_max.fill_(-math.inf)
 
@@ -61,7 +61,7 @@ def _cases(x: torch.Tensor, block: tuple[int, int] | None, peers: bool) -> Itera
 
         set_backend("triton")
         functions[", AIMET"] = lambda *operands: affine.quantize_dequantize(*operands[:5], block_size=operands[5])
-    yield "observing", 1, observing, partial(_empty, ranges)
+    yield "observing", 1, observing, partial(forget, ranges)
     for tool, f in functions.items():
         yield f"forward{tool}", 1, lambda f=f: f(x, scale, offset, -128, 127, block), tuple
         yield (
@@ -82,7 +82,7 @@ def _activation_cases(x: torch.Tensor) -> Iterator[tuple[str, str, Callable[[], 
 
     ranges.scale.fill_(0.05)
     for name, clip in (("plain", None), ("ReLU", RELU)):
-        yield "masking", name, partial(forward, clip), partial(_empty, ranges)
+        yield "masking", name, partial(forward, clip), partial(forget, ranges)
     for name, limit in (("none", 6.4), ("1%", 2.58), ("half", 0.674)):
         ranges.scale.fill_(limit / 128)
         yield "zeroing", name, partial(kernels.zero_masked, y, forward(None)), tuple
@@ -97,13 +97,13 @@ def kernel_shares(elements: int, repeats: int, peers: bool) -> dict[str, Any]:
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         x = torch.randn(elements // WIDTH, WIDTH, device="cuda", dtype=dtype)
         y, label = torch.empty_like(x), str(dtype).removeprefix("torch.")
-        copy = _milliseconds(lambda x=x, y=y: y.copy_(x), tuple, repeats)
+        copy = milliseconds(lambda x=x, y=y: y.copy_(x), tuple, repeats)
         shares[f"copy TB/s|{label}"] = 2 * x.nbytes / copy / 1e9
         for granularity, block in (("tensor", None), ("channel", (1, WIDTH)), ("group", (1, 32))):
             for name, copies, run, reset in _cases(x, block, peers):
-                shares[f"{name}|{label}|{granularity}"] = copies * copy / _milliseconds(run, reset, repeats)
+                shares[f"{name}|{label}|{granularity}"] = copies * copy / milliseconds(run, reset, repeats)
         for job, case, run, reset in _activation_cases(x):
-            shares[f"{job} copies|{label}|{case}"] = _milliseconds(run, reset, repeats) / copy
+            shares[f"{job} copies|{label}|{case}"] = milliseconds(run, reset, repeats) / copy
     return shares
 
 
@@ -120,7 +120,7 @@ def histogram_commit() -> Callable[[], float]:
         torch.cuda.synchronize()
 
     observe()
-    return lambda: _milliseconds(ranges.commit, observe, 5)
+    return lambda: milliseconds(ranges.commit, observe, 5)
 
 
 def report(shares: dict[str, float]) -> str:
