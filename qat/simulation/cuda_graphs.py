@@ -257,6 +257,8 @@ class _Module:
             self.refuse("it writes to its input")
         elif self.calls > 1 and state != self.watch.read():
             self.refuse("its forward replaces a buffer or changes an attribute")
+        elif call.simulation.config.methods.distill and call.simulation.config.methods.distill_blocks:
+            self.refuse("methods.distill_blocks cannot reach its blocks inside a graph")
         elif call.simulation.config.methods.distill and any(isinstance(y, Tensor) and y.ndim == 0 for y in outputs):
             self.refuse("it computes its own loss, into which methods.distill cannot reach inside a graph")
         elif self.calls - self.last_replay == _PATIENCE:
