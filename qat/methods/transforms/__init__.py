@@ -1,0 +1,1 @@
+"""Changes of weights that keep the float function: what reads some channels undoes what their writers now do."""
