@@ -13,10 +13,11 @@ from torch import Tensor
 
 from qat import torch_private
 from qat.backends.formats import Integers, integers_of
+from qat.backends.grid import split_blocks
 from qat.errors import QatError
 from qat.planning.plan import Plan, SitePlan
 from qat.quantizers.ranges import Parameters, Quantizer
-from qat.quantizers.weights import WeightQuantizer, bias_codes, bias_scale, round_bias, unscale
+from qat.quantizers.weights import Deployed, WeightQuantizer, bias_codes, bias_scale, round_bias, unscale
 from qat.simulation.core import Simulation
 from qat.simulation.sites import Site
 
@@ -56,12 +57,22 @@ class DeployedLayer:
 
     def codes(self, weight: Tensor) -> tuple[Tensor, Tensor, Parameters]:
         """The folded weight in the shape `layout.view`, its int32 codes, and their grid."""
-        name, block = self.quantizer.name, self.quantizer.block
-        value, scale, offset = (tensor.detach() for tensor in self.quantizer.deployed(weight, self.own_bias))
-        if not (weight.isfinite().all() and value.isfinite().all()):
-            raise QatError(f"{name} holds NaN or infinity, which integers cannot. Export an earlier checkpoint.")
-        codes = _codes(integers_of(self.quantizer.spec, name), value, scale, offset, block)
+        quantizer, (value, scale, offset) = self.quantizer, self._finite(weight)
+        codes = _codes(integers_of(quantizer.spec, quantizer.name), value, scale, offset, quantizer.block)
         return value, codes.to(torch.int32), Parameters(scale, offset)
+
+    def elements(self, weight: Tensor) -> tuple[Tensor, Parameters]:
+        """For a format other than integers: the folded weight's elements, as float32, and their grid."""
+        value, scale, offset = self._finite(weight)
+        blocks, spread, _ = split_blocks(value.float(), scale, offset, self.quantizer.block)
+        return self.quantizer.format.nearest(blocks / spread).reshape(value.shape), Parameters(scale, offset)
+
+    def _finite(self, weight: Tensor) -> Deployed:
+        found = Deployed(*(tensor.detach() for tensor in self.quantizer.deployed(weight, self.own_bias)))
+        if not (weight.isfinite().all() and found.weight.isfinite().all()):
+            name = self.quantizer.name
+            raise QatError(f"{name} holds NaN or infinity, which integers cannot. Export an earlier checkpoint.")
+        return found
 
     def float_bias(self) -> Tensor | None:
         """With its correction, and with BatchNorm folded in."""

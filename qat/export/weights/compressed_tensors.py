@@ -21,14 +21,18 @@ from torch import Tensor, nn
 from qat.backends import quantize
 from qat.config import QuantConfig, Spec, Target
 from qat.config.loading import get_target
+from qat.config.schema import BLOCK_SCALES
 from qat.errors import ConfigError, QatError, QatWarning
-from qat.export.file_format import WeightsFormat
+from qat.export.file_format import WeightsFormat, all_specs
+from qat.export.weights import floats
 from qat.export.weights.network import Network
 from qat.intercept import experts
 from qat.planning import joined
 from qat.quantizers.ranges import Quantizer
 from qat.simulation.core import Simulation
 from qat.tables import some
+
+Matrices = dict[str, dict[str, Tensor]]  # the tensors of each, by their names within its layer
 
 MANIFEST = "qat.json"  # the precision, and the files that the export wrote
 _MAX_BITS = 8
@@ -39,7 +43,9 @@ _USE_PRESET = "Use a preset such as w4g32 or a8w4g32."
 
 class CompressedTensors(WeightsFormat):
     def check(self, config: QuantConfig) -> None:
-        super().check(config)
+        for part, spec in all_specs(config):
+            if spec.format != "int":
+                floats.file_format(spec, part)
         version = metadata.version("compressed-tensors")
         if tuple(map(int, version.split(".")[:2])) < _LEAST_VERSION:
             raise QatError(f"This export needs compressed-tensors 0.20 or newer, not {version}. Upgrade it.")
@@ -50,12 +56,14 @@ class CompressedTensors(WeightsFormat):
             _stored_bits(specs.weight, "weight")
         if specs.input_activation is not None:
             _input_scheme(specs.input_activation, "input_activation")
+        if config.kv_cache is not None:
+            _input_scheme(config.kv_cache, "kv_cache")
 
     def write(self, simulation: Simulation, model: nn.Module, path: Path) -> None:
         """`model` is or holds one transformers model."""
         target = path.resolve()
         _check_replaceable(target)
-        network = Network(simulation, model)
+        network = Network(simulation, model, holds_cache=True)
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
             new, old = Path(scratch, "new"), Path(scratch, "old")
@@ -104,7 +112,7 @@ def _attempts(network: Network, target: Target) -> Iterator[_Attempt]:
     is_tied = all(network.is_tied(*pair) for pair in network.tied.items()) and not any(h.site.inputs for h in heads)
     if is_tied:  # a head goes the way of its embedding
         kinds |= {name: kinds[first] for name, first in network.tied.items() if name in kinds}
-    has_inputs = any(layer.site.inputs for layer in network.layers.values())
+    has_inputs = network.cache or any(layer.site.inputs for layer in network.layers.values())
     for each in (("linear", "experts", "embedding"), ("linear", "experts"), ("linear",), ()):
         packed = frozenset(name for name in kinds if kinds[name] in each)
         stays_tied = is_tied and (target.packs_tied or packed.isdisjoint(network.tied))
@@ -136,8 +144,18 @@ def _save(network: Network, folder: Path, attempt: _Attempt) -> list[str]:
             config.tie_word_embeddings = False
         state.update({name: state[name].clone() for name in network.tied})
     schemes, notes = _quantize_state(network, state, attempt.packed)
-    if schemes:
+    if schemes or network.cache:
         blank.config.quantization_config = _quantization_config(schemes, blank)
+    for name, quantizer in network.cache.items():
+        state[name] = _input_tensors(quantizer, blank.dtype)["input_scale"]
+        blank.config.quantization_config["kv_cache_scheme"] = _input_scheme(quantizer.spec, quantizer.name)
+    has_blocks = any(network.layers[name].quantizer.spec.scale_dtype in BLOCK_SCALES for name in attempt.packed)
+    if has_blocks and blank.dtype != torch.bfloat16:
+        notes.append(
+            f"from_pretrained unpacks MX and NVFP4 weights only to bfloat16, so the folder loads in that, not in "
+            f"{blank.dtype}, and its logits will differ from the simulation's as those of model.bfloat16() do."
+        )
+        blank.to(torch.bfloat16)
     if attempt.unpacks:
         blank.config.quantization_config["dequantize"] = True
     if network.model.can_generate():
@@ -168,10 +186,11 @@ def _loading_problem(network: Network, folder: Path, packed: frozenset[str]) -> 
     try:
         with torch.random.fork_rng([]), redirect_stderr(io.StringIO()):  # the loader draws progress bars
             loaded, report = type(network.blank).from_pretrained(folder, output_loading_info=True)
-            if any(name.endswith("weight_packed") for name in loaded.state_dict()):
+            if any(name.endswith("weight_scale") for name in loaded.state_dict()):
                 loaded.hf_quantizer.compressor.decompress_model(loaded)
             found = loaded.state_dict()
             wrong = [name for name in packed if not _is_as_trained(network, name, found[name])]
+            wrong += [name for name in network.cache if name not in found]
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         return f"{type(error).__name__}: {str(error).split('. ')[0]}"
     finally:
@@ -184,7 +203,9 @@ def _loading_problem(network: Network, folder: Path, packed: frozenset[str]) -> 
 def _is_as_trained(network: Network, name: str, loaded: Tensor) -> bool:
     """But for the rounding of the scales, and of their products, to the model's dtype."""
     trained = network.layers[name].values(network.state[name]).cpu()
-    return torch.allclose(loaded.to(trained), trained, rtol=4 * torch.finfo(trained.dtype).eps + 1e-6, atol=1e-6)
+    is_exact = network.layers[name].quantizer.spec.scale_dtype in BLOCK_SCALES
+    eps = max(torch.finfo(dtype).eps for dtype in (trained.dtype, trained.dtype if is_exact else loaded.dtype))
+    return torch.allclose(loaded.to(trained), trained, rtol=4 * eps + 1e-6, atol=1e-6)
 
 
 def _files(folder: Path) -> list[str]:
@@ -210,12 +231,13 @@ def _quantize_state(
 ) -> tuple[dict[str, dict[str, Any]], list[str]]:
     """Put the deployed weights into `state`. Returns the scheme of each packed layer, by its path, and warnings."""
     schemes, unpacked, shifted = {}, [], []
+    units, notes = floats.tensor_scales(network)
     for name, layer in network.layers.items():
         path, weight, is_stored = name.rpartition(".")[0], network.state[name], state.pop(name, None) is not None
         if layer.own_bias is not None and layer.site.rounds_own_bias:
             state[f"{path}.bias"] = layer.rounded_bias()
         if name in packed:
-            schemes[path], matrices = _packed(network, name)
+            schemes[path], matrices = _packed(network, name, units.get(name))
             for stem, tensors in matrices.items() if is_stored else ():
                 state.update({f"{stem}.{key}": tensor for key, tensor in tensors.items()})
             shifted += [path] if layer.quantizer.spec.zero_point_shift else []
@@ -228,7 +250,6 @@ def _quantize_state(
             state[name] = layer.values(weight.T).T if network.is_transposed(name) else layer.values(weight)
             unpacked.append(path)
 
-    notes = []
     if unpacked:
         notes.append(
             f"The quantized weights of {some(unpacked, 1)} are stored as floats, since transformers cannot load them "
@@ -239,7 +260,9 @@ def _quantize_state(
             f"compressed-tensors has no half-step shift, so the levels of {some(shifted, 1)} take one more bit each. "
             "To avoid that, train with weight.zero_point_shift=0 weight.mapping=affine."
         )
-    if dtypes := {network.state[name].dtype for name in packed} - {torch.float32, torch.float64}:
+    rounded = [name for name in packed if network.layers[name].quantizer.spec.scale_dtype not in BLOCK_SCALES]
+    dtypes = {network.state[name].dtype for name in rounded} | ({network.blank.dtype} if network.cache else set())
+    if dtypes := dtypes - {torch.float32, torch.float64}:
         notes.append(
             f"from_pretrained rounds the scales to the model's {dtypes.pop()}, so the logits will differ slightly "
             "from the simulation's. For equal logits, export model.float()."
@@ -258,8 +281,29 @@ def _stored_bits(spec: Spec, name: str) -> int:
     return bits
 
 
-def _packed(network: Network, name: str) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:
+def _packed(network: Network, name: str, unit: Tensor | None) -> tuple[dict[str, Any], Matrices]:
     """A weight's scheme and, for each matrix in it, the tensors that take the place of that layer's `weight`."""
+    layer, weight = network.layers[name], network.state[name]
+    spec, block = layer.quantizer.spec, layer.quantizer.block
+    strategy = "tensor" if block is None else "group" if block[-1] == spec.group_size else "channel"
+    scheme: dict[str, Any]
+    if spec.format == "int":
+        arguments, matrices = _packed_integers(network, name, strategy)
+        scheme = {"weights": arguments, "format": "pack-quantized"}
+    else:
+        elements, (scale, _) = layer.elements(weight)
+        parts, scales = (_matrices(network, name, tensor) for tensor in (elements, scale))
+        matrices = {key: floats.tensors(spec, part, scales[key], unit, weight.dtype) for key, part in parts.items()}
+        arguments = floats.arguments(spec, strategy, name) | {"dynamic": False}
+        scheme = {"weights": arguments, "format": floats.file_format(spec, name)}
+    inputs = {}
+    for _, input_quantizer in layer.site.inputs:
+        scheme["input_activations"] = _input_scheme(input_quantizer.spec, input_quantizer.name)
+        inputs = _input_tensors(input_quantizer, weight.dtype)
+    return scheme, {key.removesuffix(".weight"): tensors | inputs for key, tensors in matrices.items()}
+
+
+def _packed_integers(network: Network, name: str, strategy: str) -> tuple[dict[str, Any], Matrices]:
     from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
     layer, weight = network.layers[name], network.state[name]
@@ -275,29 +319,22 @@ def _packed(network: Network, name: str) -> tuple[dict[str, Any], dict[str, dict
         move = 0 if spec.qmin == -spec.qmax else spec.qmin + 2 ** (bits - 1)
         codes, offset = codes - move, offset + move
 
-    strategy = "tensor" if block is None else "group" if block[-1] == spec.group_size else "channel"
     symmetric = spec.mapping != "affine" and not offset.any()
     arguments = {"num_bits": bits, "type": "int", "symmetric": symmetric, "strategy": strategy, "dynamic": False}
-    scheme = {"weights": {**arguments, "group_size": spec.group_size if strategy == "group" else None}}
-    inputs = {}
-    for _, input_quantizer in layer.site.inputs:
-        scheme["input_activations"] = _input_scheme(input_quantizer.spec, input_quantizer.name)
-        inputs = _input_tensors(input_quantizer, weight.dtype)
     matrices = {}
     all_codes, scales, offsets = (_matrices(network, name, tensor) for tensor in (codes, scale, offset))
     for key, codes in all_codes.items():
-        tensors = matrices[key.removesuffix(".weight")] = {
+        tensors = matrices[key] = {
             "weight_packed": pack_to_int32(codes.to(torch.int8), bits).cpu(),
             "weight_scale": torch.atleast_1d(scales[key]).to("cpu", weight.dtype, copy=True),
             "weight_shape": torch.tensor(codes.shape),
-            **inputs,
         }
         if not symmetric:
             zero_point = torch.atleast_1d(-offsets[key]).to("cpu", torch.int8)
             tensors["weight_zero_point"] = (
                 zero_point if block is None else pack_to_int32(zero_point, bits, packed_dim=0)
             )
-    return scheme, matrices
+    return {**arguments, "group_size": spec.group_size if strategy == "group" else None}, matrices
 
 
 def _matrices(network: Network, name: str, tensor: Tensor) -> dict[str, Tensor]:
@@ -308,6 +345,8 @@ def _matrices(network: Network, name: str, tensor: Tensor) -> dict[str, Tensor]:
 
 
 def _input_scheme(spec: Spec, name: str) -> dict[str, Any]:
+    if spec.format != "int":
+        return floats.arguments(spec, spec.granularity, name)
     half = 2 ** (_stored_bits(spec, name) - 1)
     own_mapping = spec.dynamic and spec.mapping == "symmetric_no_clip"
     if (spec.qmin, spec.qmax) != (-half, half - 1) or spec.zero_point_shift or own_mapping:
@@ -326,9 +365,11 @@ def _input_scheme(spec: Spec, name: str) -> dict[str, Any]:
 
 
 def _input_tensors(quantizer: Quantizer, dtype: torch.dtype) -> dict[str, Tensor]:
-    if quantizer.spec.dynamic:
+    if quantizer.table is None:
         return {}
     scale, offset = quantizer.parameters()
+    if quantizer.spec.is_two_level:
+        return {"input_global_scale": 1 / scale.reshape(1).cpu()}
     tensors = {"input_scale": scale.reshape(1).to("cpu", dtype, copy=True)}
     if quantizer.spec.mapping == "affine":
         tensors["input_zero_point"] = (-offset).reshape(1).to("cpu", torch.int8)
@@ -338,7 +379,7 @@ def _input_tensors(quantizer: Quantizer, dtype: torch.dtype) -> dict[str, Tensor
 def _quantization_config(schemes: dict[str, dict[str, Any]], blank: nn.Module) -> dict[str, Any]:
     groups: dict[str, dict[str, Any]] = {}
     for path, scheme in schemes.items():
-        group = groups.setdefault(json.dumps(scheme), {**scheme, "format": "pack-quantized", "targets": []})
+        group = groups.setdefault(json.dumps(scheme), {**scheme, "targets": []})
         is_stack = bool(experts.stacks(blank.get_submodule(path)))
         # The block around the experts has another name in some families' files.
         group["targets"].append(rf"re:{re.escape(path.rsplit('.', 2)[0])}\.\w+\.experts\.\d+\." if is_stack else path)
@@ -350,9 +391,10 @@ def _quantization_config(schemes: dict[str, dict[str, Any]], blank: nn.Module) -
             group["targets"].append("Embedding")
     if len(groups) == 1 and tables.isdisjoint(schemes):
         next(iter(groups.values()))["targets"] = ["Linear"]  # the usual form, which does not depend on layers' names
+    formats = {scheme["format"] for scheme in schemes.values()} or {"dense"}
     return {
         "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups.values())},
         "ignore": [path for path in linear if path not in schemes],

@@ -15,6 +15,9 @@ from qat.errors import QatError
 from qat.intercept import adapters
 from qat.intercept.recording import untouched
 from qat.intercept.scopes import scope_of
+from qat.planning.analysis import Analysis
+from qat.planning.kv_cache import cached_operands
+from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.core import Simulation
 from qat.simulation.deployed import DeployedLayer, require_range
@@ -33,10 +36,11 @@ class Network:
         blank: A model without weights, built as `from_pretrained` will build it.
         state: The float tensors that its layers compute with, by their names in `blank`.
         layers: Of these, the quantized ones.
+        cache: The quantizers of the KV cache, by the names of their scales. They need a file that `holds_cache`.
         tied: For each weight that the model's config ties to another, that other.
     """
 
-    def __init__(self, simulation: Simulation, model: nn.Module) -> None:
+    def __init__(self, simulation: Simulation, model: nn.Module, holds_cache: bool = False) -> None:
         self.model: Any = find_network(model)
         self.name = type(self.model).__name__
         self._modules = dict(adapters.merged_modules(self.model))
@@ -46,7 +50,8 @@ class Network:
                 kind = next(cls for cls in type(self.model).__mro__ if not cls.__name__.startswith("FSDP"))
                 self.blank: Any = kind(copy.deepcopy(self.model.config)).to(self.model.dtype)
             self.state = {name: self._tensor(name, like) for name, like in self.blank.state_dict().items()}
-        self.layers = self._layers(simulation)
+        self.cache: dict[str, Quantizer] = {}
+        self.layers = self._layers(simulation, holds_cache and simulation.config.kv_cache is not None)
         self.tied: dict[str, str] = self.blank.get_expanded_tied_weights_keys(all_submodels=True)
 
     def module_of(self, name: str) -> nn.Module:
@@ -99,18 +104,28 @@ class Network:
             raise QatError(f"{name} is sharded or offloaded. Load the checkpoint in one process, and export that.")
         return (adapters.merged_weight(holder) if holder is not module and attribute == "weight" else tensor).detach()
 
-    def _layers(self, simulation: Simulation) -> dict[str, DeployedLayer]:
+    def _layers(self, simulation: Simulation, has_cache: bool) -> dict[str, DeployedLayer]:
         scopes = ((scope_of(adapters.computing(module)), path) for path, module in reversed(self._modules.items()))
         paths = {scope.path: path for scope, path in scopes if scope is not None}
         found: dict[str, DeployedLayer] = {}
+        cached = cached_operands(Analysis(simulation.flow)) if has_cache else {}
         for site in simulation.sites.all if simulation.enabled else ():
             node = simulation.flow.nodes[site.plan.node]
             if node.path not in paths or not node.in_eval or not (site.inputs or site.weights or site.output):
                 continue
-            if site.output or not site.weights:
+            is_cache = site.inputs and all((site.plan.node, slot) in cached for slot, _ in site.inputs)
+            if site.output or not (site.weights or is_cache):
                 raise QatError(f"{site.name} quantizes activations, and the file holds only layers. {USE_PRESET}")
             for _, quantizer in (*site.inputs, *site.weights):
                 require_range(simulation, quantizer)
+            for slot, quantizer in site.inputs if is_cache else ():
+                name = f"{paths[node.path]}.{cached[site.plan.node, slot]}_scale"
+                is_usual = quantizer.spec == simulation.config.kv_cache
+                if self.cache.setdefault(name, quantizer) is not quantizer or not is_usual:
+                    raise QatError(
+                        f"{quantizer.name} has a grid of its own, and the file holds one scheme for the KV cache, with "
+                        "one pair of scales for each module. Set kv_cache=null."
+                    )
             for _, weight in site.weights:
                 # The layer's own `weight` comes first: a tied head's is planned under the embedding's name.
                 name = f"{paths[node.path]}.weight"
