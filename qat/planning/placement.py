@@ -134,8 +134,6 @@ def missing_kernels(config: QuantConfig, plan: Plan) -> str | None:
     """What keeps these grids from a CPU's integer kernels, if anything does."""
     activations = [planned.spec for planned in plan.quantizers if planned.weight is None]
     weights = [planned.spec for planned in plan.quantizers if planned.weight is not None]
-    if any(spec.format != "int" for spec in (*activations, *weights)):
-        return "A CPU has no kernels for floating-point grids, so those layers run in float. Time the file on a GPU."
     if any(spec.bits > 8 for spec in (*activations, *weights)):
         return "A CPU has no kernels for more than 8 bits, so those layers run in float. Time the file on its own chip."
     if activations and any(spec.mapping == "affine" and spec.granularity == "channel" for spec in weights):

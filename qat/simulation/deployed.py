@@ -61,11 +61,11 @@ class DeployedLayer:
         codes = _codes(integers_of(quantizer.spec, quantizer.name), value, scale, offset, quantizer.block)
         return value, codes.to(torch.int32), Parameters(scale, offset)
 
-    def elements(self, weight: Tensor) -> tuple[Tensor, Parameters]:
-        """For a format other than integers: the folded weight's elements, as float32, and their grid."""
+    def elements(self, weight: Tensor) -> tuple[Tensor, Tensor, Parameters]:
+        """As `codes`, for a format other than integers: with its elements themselves, as float32."""
         value, scale, offset = self._finite(weight)
         blocks, spread, _ = split_blocks(value.float(), scale, offset, self.quantizer.block)
-        return self.quantizer.format.nearest(blocks / spread).reshape(value.shape), Parameters(scale, offset)
+        return value, self.quantizer.format.nearest(blocks / spread).reshape(value.shape), Parameters(scale, offset)
 
     def _finite(self, weight: Tensor) -> Deployed:
         found = Deployed(*(tensor.detach() for tensor in self.quantizer.deployed(weight, self.own_bias)))

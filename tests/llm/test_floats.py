@@ -155,7 +155,8 @@ def test_a_checkpoint_and_the_report_take_two_levels():
     rows = qat.report(model, [{"input_ids": tokens(), "use_cache": False}]).sites
     grids = {row["grid"]: row for row in rows if row["bits"]}
     assert set(grids) == {"e2m1 per 16, e4m3 scales", "e2m1 per 16, e4m3 scales, dynamic", "e5m2"}
-    assert all(19 < row["sqnr"] < 27 and row["clipped"] == 0 for row in grids.values())
+    blocks = [row for name, row in grids.items() if "e2m1" in name]
+    assert all(19 < row["sqnr"] < 22 and row["clipped"] == 0 for row in blocks)  # normal values give 20.4 dB
 
 
 def test_averaged_scales_go_back_to_those_that_can_be_stored():

@@ -291,7 +291,7 @@ def _packed(network: Network, name: str, unit: Tensor | None) -> tuple[dict[str,
         arguments, matrices = _packed_integers(network, name, strategy)
         scheme = {"weights": arguments, "format": "pack-quantized"}
     else:
-        elements, (scale, _) = layer.elements(weight)
+        _, elements, (scale, _) = layer.elements(weight)
         parts, scales = (_matrices(network, name, tensor) for tensor in (elements, scale))
         matrices = {key: floats.tensors(spec, part, scales[key], unit, weight.dtype) for key, part in parts.items()}
         arguments = floats.arguments(spec, strategy, name) | {"dynamic": False}

@@ -84,6 +84,6 @@ def tensor_scales(network: Network) -> tuple[dict[str, Tensor], list[str]]:
 
 
 def _keeps_values(network: Network, name: str, unit: Tensor) -> bool:
-    elements, (scale, _) = network.layers[name].elements(network.state[name])
+    _, elements, (scale, _) = network.layers[name].elements(network.state[name])
     multiples = scale[elements.unflatten(1, (scale.shape[1], -1)).any(2)] / unit
     return multiples.to(torch.float8_e4m3fn).float().equal(multiples)
