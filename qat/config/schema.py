@@ -79,6 +79,10 @@ class Spec:
         return (self.qmax - self.qmin).bit_length()
 
     @property
+    def scale_bits(self) -> int:
+        return {"float32": 32, "float16": 16}.get(self.scale_dtype, 8)
+
+    @property
     def is_two_level(self) -> bool:
         """Whether each block's scale comes from its values, as a multiple of one stored scale for the tensor."""
         return self.dynamic and self.scale_dtype == "e4m3"
