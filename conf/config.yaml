@@ -2,7 +2,7 @@ defaults:
   - _self_
   - precision: a8w8
   - target: onnx
-  - model: depthwise
+  - model: wide_depthwise
   - data: digits
   - trainer: default
   - logger: csv
@@ -20,6 +20,9 @@ qat:
   epochs: 5
   steps: null
   lr: null # null is a tenth of the float rate
+
+distill_only: false # QAT trains on the distillation loss, and reads no label
+teacher: {} # in place of the float model: the keys of `model` that differ, as in teacher.name=, and teacher.checkpoint=
 
 capture: auto # replay the QAT step from CUDA graphs; auto does that for the built-in models on a single GPU
 
@@ -60,6 +63,7 @@ hydra:
       == Commands ==
       qat-train precision=a16w8
       qat-train model=resnet18 data=folder data.root=photos precision=a8w4 target=arm
+      qat-train experiment=pretrained model.name=resnet18.a1_in1k data.root=photos
       qat-train -m precision=a16w16,a16w8,a16w4,a8w8,a8w4
 
       == Groups (group=option) ==

@@ -19,7 +19,8 @@ RECORD = "run.json"
 
 # Their keys are arguments of a constructor, which names a wrong one better than Hydra can.
 _OPEN_GROUPS = ("model", "data", "trainer", "logger")
-_GROUPS = (*_OPEN_GROUPS, "precision", "target", "experiment")
+_OPEN_SECTIONS = (*_OPEN_GROUPS, "teacher")
+_GROUPS = (*_OPEN_SECTIONS, "precision", "target", "experiment")
 _OVERRIDE = re.compile(r"[+~]*[\w./@]+=.*", re.DOTALL)
 _PLUGIN = re.compile(r"hydra/(launcher|sweeper)=(joblib|submitit|optuna)\w*")
 
@@ -41,7 +42,7 @@ def rewrite(arguments: Sequence[str]) -> list[str]:
     folders = [override.partition("=")[2].strip("'\"") for override in overrides if key_of(override) == "from_run"]
     if folders:
         overrides = _replay(Path(folders[-1]).expanduser(), overrides)
-    opened = tuple(f"{group}." for group in _OPEN_GROUPS)
+    opened = tuple(f"{group}." for group in _OPEN_SECTIONS)
     return flags + [_quoted(f"++{item}" if item.startswith(opened) else item) for item in overrides]
 
 

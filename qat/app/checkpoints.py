@@ -3,6 +3,7 @@
 import logging
 import os
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from qat.training.late_rounding import as_begun
 log = logging.getLogger(__name__)
 
 _ENTRY = "qat_train"
+_NARROW, _WIDE = "qat.tasks.models.DepthwiseNet", "qat.tasks.models.WideDepthwiseNet"
 _IDENTITY = ("model._target_", "model.name", "data._target_")
 
 
@@ -125,12 +127,15 @@ class PhaseCheckpoint(Checkpoint):
             torch.save({"state_dict": module.state_dict(), _ENTRY: self.entry(finished=True)}, scratch)
 
 
-def load_float_weights(module: LightningModule, path: str | Path) -> None:
-    """Weights saved from the LightningModule, or from the one network in it, quantized or not."""
-    state = read(Path(path).expanduser())["state_dict"]
-    owners = [part for part in module.children() if next(part.parameters(), None) is not None]
-    inner = len(owners) == 1 and not state.keys() & module.state_dict().keys()
-    qat.load(owners[0] if inner else module, state, quantized=False)
+def keep_narrow_model(job: Job) -> None:
+    """A command that names no model goes on with `depthwise` where its checkpoint has that, the default of old."""
+    source, node = job.settings["ckpt_path"] or job.settings["float"]["checkpoint"], job.settings["model"]
+    if not source or node["_target_"] != _WIDE or {"model", "model._target_"} & set(map(key_of, job.arguments)):
+        return
+    with suppress(QatError):  # whatever reads it next says why it cannot
+        stored = read(Path(source).expanduser(), lazy=True).get(_ENTRY, {}).get("settings", {})
+        if stored.get("model._target_") == _NARROW:
+            node["_target_"] = _NARROW
 
 
 def pick_up(job: Job, path: Path, module: LightningModule, lineage: str) -> Start:
@@ -236,8 +241,10 @@ def is_reusable(path: Path, lineage: str) -> bool:
 
 def _training_settings(job: Job, phase: str) -> dict[str, str]:
     """As text, to be compared and shown. Nothing in a checkpoint is ever imported."""
-    sections = ("model", "data", "float", "qat") if phase == "qat" else ("model", "data", "float")
+    sections = ("model", "data", "float", "qat", "teacher") if phase == "qat" else ("model", "data", "float")
     flat = {f"{section}.{key}": str(value) for section in sections for key, value in job.settings[section].items()}
+    if phase == "qat" and job.settings["distill_only"]:
+        flat["distill_only"] = "true"
     return {**flat, "seed": str(job.settings["seed"])}
 
 

@@ -21,6 +21,7 @@ _NOISE = (
     r".*The number of training batches .* is smaller than the logging interval",
     r".*isinstance\(treespec, LeafSpec\)",
     r".*but have no logger configured",
+    r"Found \d+ module\(s\) in eval mode",
     r"There is a wandb run already in progress",
 )
 _python_format = warnings.formatwarning

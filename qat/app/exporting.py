@@ -14,7 +14,7 @@ from torch import Tensor
 from qat.app import console
 from qat.app.calls import Call, replay
 from qat.app.job import Job, mistakes_in, splits_of
-from qat.app.measuring import tensors_in
+from qat.app.measuring import Reference, tensors_in
 from qat.app.results import Results
 from qat.app.scores import evaluate
 from qat.errors import ConfigError, QatError
@@ -41,14 +41,19 @@ def check(job: Job, steps: list[list[Call]]) -> None:
 
 
 def export(
-    job: Job, module: LightningModule, data: LightningDataModule, steps: list[list[Call]], found: Results
+    job: Job,
+    module: LightningModule,
+    data: LightningDataModule,
+    reference: Reference | None,
+    steps: list[list[Call]],
+    found: Results,
 ) -> bool:
     """Add the export to `found`. False if the default one could not be made, which does not fail the run."""
     if job.settings["export"] is None:
         return True
     try:
         _check(job, steps)
-        _export(job, module.cpu().eval(), data, steps, found)
+        _export(job, module.cpu().eval(), data, reference, steps, found)
     except QatError as error:
         again = f"qat-train from_run={console.short_path(job.folder)}"
         message = f"Not exported: {error}\nThe trained model is kept. To export it later: {again}"
@@ -88,7 +93,12 @@ def _check(job: Job, steps: list[list[Call]]) -> None:
 
 
 def _export(
-    job: Job, module: LightningModule, data: LightningDataModule, steps: list[list[Call]], found: Results
+    job: Job,
+    module: LightningModule,
+    data: LightningDataModule,
+    reference: Reference | None,
+    steps: list[list[Call]],
+    found: Results,
 ) -> None:
     path, chosen = _destination(job)
     log.info(f"Exporting {console.short_path(path)}")
@@ -121,13 +131,18 @@ def _export(
             found["notes"].append(reason)
         try:
             with mistakes_in(f"{path.name} is written, but could not be run on all the data"):
-                figures |= _evaluate_file(job, module, data, calls[0], run)
+                figures |= _evaluate_file(job, module, data, reference, calls[0], run)
         except QatError as error:  # as when sequences have other lengths than the example's
             found["notes"].append(str(error))
 
 
 def _evaluate_file(
-    job: Job, module: LightningModule, data: LightningDataModule, example: Call, run: Runner
+    job: Job,
+    module: LightningModule,
+    data: LightningDataModule,
+    reference: Reference | None,
+    example: Call,
+    run: Runner,
 ) -> dict[str, Any]:
     """Run the module's own evaluation steps, with the file in the place of its network."""
     with torch.no_grad():
@@ -139,4 +154,5 @@ def _evaluate_file(
 
     trainer = job.evaluator(accelerator="cpu", devices=1)
     with replaced(module.get_submodule(example.path), "forward", forward):
-        return {split: evaluate(job, trainer, module, data, split) for split in splits_of(module, data)}
+        scores = {split: evaluate(job, trainer, module, data, split) for split in splits_of(module, data)}
+        return scores if reference is None else {**scores, "sqnr_db": reference.sqnr(module)}

@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,16 +19,21 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr, lightning_setattr
 from torch import nn
 
+from qat.app.arguments import key_of
 from qat.app.own_code import check_arguments, check_target, failing_line, refuse_other_lightning
+from qat.checkpoint import load
+from qat.checkpoint.files import read
 from qat.config import QuantConfig
 from qat.errors import ConfigError, QatError
-from qat.tasks.classification import Classifier
+from qat.tasks.classification import Classifier, UnlabelledClassifier
+from qat.tasks.image_folder import UnlabelledImages
 
 PHASES = ("float", "calibrated", "qat")
 
 # What a model's constructor is told about the data, if it has an argument of that name.
 _DATA_FACTS = ("num_classes", "in_channels", "image_size")
 _QAT_LR_SHARE = 0.1
+_BLOCKS_WEIGHT = 10.0
 
 
 @dataclass
@@ -38,6 +43,14 @@ class Job:
     folder: Path
     arguments: list[str]
     sweep: Path | None = None  # the folder of the sweep that this run is part of
+
+    def __post_init__(self) -> None:
+        """Asking for a teacher, or for its loss alone, turns distillation on."""
+        methods = self.precision.methods
+        if (self.settings["distill_only"] or self.settings["teacher"]) and not methods.distill:
+            is_chosen = methods.distill_blocks or "precision.methods.distill_blocks" in map(key_of, self.arguments)
+            blocks = methods.distill_blocks if is_chosen else _BLOCKS_WEIGHT
+            self.precision = replace(self.precision, methods=replace(methods, distill=1.0, distill_blocks=blocks))
 
     @property
     def phases(self) -> tuple[str, ...]:
@@ -72,14 +85,48 @@ class Job:
 
     def module(self, data: LightningDataModule, phase: str = "float") -> LightningModule:
         """A fresh float module, with the same initial weights at every call, and the learning rate of `phase`."""
+        module = self._task(data, self.settings["model"], "model", self.settings["float"]["checkpoint"])
+        self._set_learning_rate(module, phase)
+        if self.settings["distill_only"] and not hasattr(module, "distil_only"):
+            raise ConfigError(
+                f"distill_only cannot replace the loss of {type(module).__name__}. Return "
+                "qat.methods.distillation_loss from its training_step, and set precision.methods.distill=1."
+            )
+        if self.settings["distill_only"] and phase != "float":
+            module.distil_only()  # type: ignore[operator]
+        return module
+
+    def teacher(self, data: LightningDataModule) -> LightningModule | None:
+        """The one that `teacher` describes, with its weights. Another class takes none of the model's keys."""
+        if not (node := dict(self.settings["teacher"])):
+            return None
+        source = node.pop("checkpoint", None)
+        node = node if "_target_" in node else {**self.settings["model"], **node}
+        if not source and is_untrained(node):
+            raise ConfigError(
+                "The teacher has no trained weights. Give teacher.checkpoint= or teacher.pretrained=true."
+            )
+        teacher = self._task(data, node, "teacher", source)
+        if source:
+            load_float_weights(teacher, source)
+        return teacher.eval().requires_grad_(False)
+
+    def _task(self, data: LightningDataModule, node: dict[str, Any], group: str, source: str | None) -> LightningModule:
         self.seed()
-        node = self.settings["model"]
-        wanted = parameters_of(node, "model")
-        facts = {name: getattr(data, name) for name in _DATA_FACTS if name in wanted and hasattr(data, name)}
-        module = build({**facts, **node}, "model")
+        wanted = parameters_of(node, group)
+        facts = {name: getattr(data, name, None) for name in _DATA_FACTS if name in wanted}
+        module = build({**{name: fact for name, fact in facts.items() if fact is not None}, **node}, group)
         if not isinstance(module, nn.Module):
-            raise ConfigError(f"model._target_ must give a LightningModule or nn.Module, not {type(module).__name__}.")
-        if not isinstance(module, LightningModule):
+            raise ConfigError(
+                f"{group}._target_ must give a LightningModule or nn.Module, not {type(module).__name__}."
+            )
+        if not isinstance(module, LightningModule) and isinstance(data, UnlabelledImages):
+            if group == "model":
+                data.suit(module)
+            if source:  # before it is copied, to be scored against
+                load_float_weights(nn.ModuleDict({"network": module}), source)
+            module = UnlabelledClassifier(module)
+        elif not isinstance(module, LightningModule):
             if not hasattr(data, "num_classes"):
                 raise ConfigError(
                     f"{type(module).__name__} is a plain nn.Module, which trains as a classifier, but "
@@ -88,9 +135,8 @@ class Job:
             module = Classifier(module, data.num_classes)
         if next(module.parameters(), None) is None:
             # Weights are loaded before a Trainer sees the module. Lightning requires that a second call does nothing.
-            with mistakes_in("model"):
+            with mistakes_in(group):
                 module.configure_model()
-        self._set_learning_rate(module, phase)
         return module
 
     def _set_learning_rate(self, module: LightningModule, phase: str) -> None:
@@ -136,6 +182,19 @@ class Job:
         alone = {"devices": devices[:1] if isinstance(devices, list) else 1, "num_nodes": 1, "strategy": "auto"}
         plain = {"precision": "32-true", "sync_batchnorm": False, "enable_progress_bar": False}
         return self.trainer(**{**alone, **plain, **changes})
+
+
+def is_untrained(node: dict[str, Any]) -> bool:
+    """Whether it is a built-in network with random weights. Of any other, that cannot be told."""
+    return str(node.get("_target_")).startswith("qat.tasks.models.") and not node.get("pretrained")
+
+
+def load_float_weights(module: nn.Module, path: str | Path) -> None:
+    """Weights saved from the LightningModule, or from the one network in it, quantized or not."""
+    state = read(Path(path).expanduser())["state_dict"]
+    owners = [part for part in module.children() if next(part.parameters(), None) is not None]
+    inner = len(owners) == 1 and not state.keys() & module.state_dict().keys()
+    load(owners[0] if inner else module, state, quantized=False)
 
 
 def is_first_process() -> bool:

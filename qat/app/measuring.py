@@ -1,6 +1,7 @@
 """Measuring each phase's checkpoint. What the table shows is thus what a user gets by loading the file."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,14 +24,12 @@ def load_phase(job: Job, data: LightningDataModule, phase: str) -> LightningModu
     return module.eval()
 
 
-def measure(job: Job, module: LightningModule, data: LightningDataModule, steps: list[list[Call]]) -> dict[str, Any]:
+def measure(job: Job, module: LightningModule, data: LightningDataModule) -> dict[str, Any]:
     trainer = job.evaluator()
     figures: dict[str, Any] = {split: evaluate(job, trainer, module, data, split) for split in splits_of(module, data)}
     figures["size_bytes"] = stored_size(module)
     # Lightning hands the module back on the CPU.
     module.to(trainer.strategy.root_device).eval()
-    if simulation := simulation_of(module):
-        figures["sqnr_db"] = _output_sqnr(module, steps, simulation.quantizers.device)
     return figures
 
 
@@ -54,18 +53,25 @@ def stored_size(module: nn.Module) -> int:
     return math.ceil((sum(floats.values()) + sum(quantized.values())) / 8)
 
 
-@torch.no_grad()
-def _output_sqnr(module: nn.Module, steps: list[list[Call]], device: torch.device) -> float:
-    """The quantized outputs against those of the same weights in float."""
-    metric = SQNR().to(device)
-    for calls in steps:
-        quantized = tensors_in(replay(module, calls))
-        with qat.disabled(module):
-            exact = tensors_in(replay(module, calls))
-        for preds, target in zip(quantized, exact, strict=False):
-            if target.is_floating_point() and preds.shape == target.shape:
-                metric.update(preds, target)
-    return float(metric.compute()) if metric.update_count else math.nan
+class Reference:
+    """The outputs of the float model, as it was before any quantization, on a few validation steps."""
+
+    def __init__(self, module: nn.Module, steps: list[list[Call]]) -> None:
+        self.steps = steps
+        self.outputs = list(self._run(module))
+
+    @torch.no_grad()
+    def _run(self, module: nn.Module) -> Iterator[list[Tensor]]:
+        for calls in self.steps:
+            yield [tensor.cpu() for tensor in tensors_in(replay(module, calls))]
+
+    def sqnr(self, module: nn.Module) -> float:
+        metric = SQNR()
+        for outputs, exact in zip(self._run(module), self.outputs, strict=True):
+            for preds, target in zip(outputs, exact, strict=False):
+                if target.is_floating_point() and preds.shape == target.shape:
+                    metric.update(preds, target)
+        return float(metric.compute()) if metric.update_count else math.nan
 
 
 def tensors_in(structure: Any) -> list[Tensor]:

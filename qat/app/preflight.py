@@ -13,11 +13,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 import qat
 from qat.app.arguments import mentions
 from qat.app.calls import Call, CallRecorder, replay
-from qat.app.checkpoints import load_float_weights
-from qat.app.job import Job, datamodule, mistakes_in, splits_of
+from qat.app.job import Job, datamodule, is_untrained, load_float_weights, mistakes_in, splits_of
 from qat.app.scores import Headline, evaluate
 from qat.errors import ConfigError, QatError, QatWarning
 from qat.simulation.core import simulation_of
+from qat.tasks.image_folder import UnlabelledImages
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ def try_model(job: Job) -> tuple[LightningDataModule, LightningModule, Headline,
     ):
         raise ConfigError("capture=true replays CUDA graphs: it needs a GPU, and does not work with trainer=fsdp.")
     data = job.data()
+    _check_distillation(job, data)
     module = job.module(data)
     if source := job.settings["float"]["checkpoint"]:
         load_float_weights(module, source)
@@ -55,7 +56,18 @@ def try_model(job: Job) -> tuple[LightningDataModule, LightningModule, Headline,
         logged = evaluate(job, trainer, module, data, splits[0])
     if not any(recorder.steps):
         raise ConfigError(f"The evaluation step of {name} calls no module with weights, so nothing can be quantized.")
+    if (teacher := job.teacher(data)) is not None:
+        with mistakes_in("Trying the teacher"):
+            evaluate(job, job.evaluator(limit_val_batches=1, limit_test_batches=1), teacher, data, splits[0])
     return data, module, Headline.choose(job.settings["metric"], logged), [calls for calls in recorder.steps if calls]
+
+
+def _check_distillation(job: Job, data: LightningDataModule) -> None:
+    if isinstance(data, UnlabelledImages) and (job.trains("float") or not job.settings["distill_only"]):
+        raise ConfigError("Images without labels serve only distillation. Keep float.epochs=0 and distill_only=true.")
+    has_weights = job.trains("float") or job.settings["float"]["checkpoint"] or not is_untrained(job.settings["model"])
+    if job.settings["distill_only"] and not has_weights:
+        raise ConfigError("distill_only needs a trained model. Give model.pretrained=true or float.checkpoint=.")
 
 
 def _chose_data(job: Job) -> bool:

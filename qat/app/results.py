@@ -8,7 +8,7 @@ from typing import Any
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from qat.app import console
-from qat.app.scores import show
+from qat.app.scores import is_share, show
 from qat.files import atomic_path
 from qat.tables import table
 
@@ -44,18 +44,27 @@ def shown_split(results: Results) -> str:
     return "test" if results["metric"]["name"] in results["stages"][results["final"]].get("test", {}) else "val"
 
 
+def _change(name: str, value: float | None, in_float: float | None) -> str:
+    if value is None or in_float is None:
+        return ""
+    return f"{100 * (value - in_float):+.2f}" if is_share(name, value) else f"{value - in_float:+.3g}"
+
+
 def describe(results: Results, folder: Path) -> str:
     name, split = results["metric"]["name"], shown_split(results)
     target = "" if results["target"] == "onnx" else f" for {results['target']}"
-    rows = [[results["precision"] + target, f"{split} {name}", "size", "output SQNR", "time / float"]]
+    rows = [[results["precision"] + target, f"{split} {name}", "vs float", "size", "size / float", "time / float"]]
+    in_float, float_size = score(results, "float", split), results["stages"].get("float", {}).get("size_bytes")
     for stage, figures in results["stages"].items():
-        sqnr, time = figures.get("sqnr_db"), figures.get("relative_time")
+        value, time = score(results, stage, split), figures.get("relative_time")
+        is_compared = stage != "float" and float_size
         rows.append(
             [
                 STAGE_TITLES.get(stage) or figures["title"],
-                show(name, score(results, stage, split)) or "-",
+                show(name, value) or "-",
+                _change(name, value, in_float) if is_compared else "",
                 console.size(figures["size_bytes"]),
-                "" if sqnr is None else f"{sqnr:.1f} dB",
+                f"{figures['size_bytes'] / float_size:.2f}" if is_compared else "",
                 "" if time is None else f"{time:.2f}",
             ]
         )

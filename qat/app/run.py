@@ -16,11 +16,11 @@ import qat
 from qat.app import cache, console, exporting, preflight, results
 from qat.app.arguments import RECORD
 from qat.app.calls import Call, replay
-from qat.app.checkpoints import damage_in, last_or_beside, pick_up, set_aside_leftovers
+from qat.app.checkpoints import damage_in, keep_narrow_model, last_or_beside, pick_up, set_aside_leftovers
 from qat.app.divergence import refuse_nan_weights
 from qat.app.job import PHASES, Job, is_first_process, mistakes_in
 from qat.app.loggers import Logs, open_logs
-from qat.app.measuring import load_phase, measure
+from qat.app.measuring import Reference, load_phase, measure
 from qat.app.results import RESULTS, Results
 from qat.app.scores import Headline
 from qat.app.training import Training
@@ -29,7 +29,7 @@ from qat.config.files import write_yaml
 from qat.errors import QatError, QatWarning
 from qat.files import atomic_path, lack_of_room
 from qat.simulation.core import simulation_of
-from qat.tasks.image_folder import ImageFolder
+from qat.tasks.image_folder import ImageFolder, UnlabelledImages
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,7 @@ def run(job: Job) -> float | None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
 
+    keep_narrow_model(job)
     data, module, headline, steps = preflight.try_model(job)
     lineage = cache.float_key(job, module, data)
     start = None
@@ -123,9 +124,16 @@ def _write_record(job: Job, key: str) -> None:
 def _conclude(job: Job, data: LightningDataModule, headline: Headline, steps: list[list[Call]], logs: Logs) -> Results:
     log.info("Measuring")
     stages: dict[str, Any] = {}
+    if not isinstance(data, UnlabelledImages) and (teacher := job.teacher(data)) is not None:
+        stages["teacher"] = {"title": "teacher", **measure(job, teacher, data)}
+    reference = None  # a run that has taken over no float checkpoint has nothing to compare with
     for phase in _finished_phases(job):
         module = load_phase(job, data, phase)
-        stages[phase] = measure(job, module, data, steps)
+        stages[phase] = measure(job, module, data)
+        if phase == "float":
+            reference = Reference(module, steps)
+        elif reference is not None:
+            stages[phase]["sqnr_db"] = reference.sqnr(module)
     _refuse_nan_metric(job, phase, stages[phase], headline)
     device = job.evaluator().strategy.root_device
     found: Results = {
@@ -141,11 +149,9 @@ def _conclude(job: Job, data: LightningDataModule, headline: Headline, steps: li
         "notes": [],
         "complete": False,
     }
-    if isinstance(data, ImageFolder):
+    if isinstance(data, ImageFolder) and data.num_classes:
         found["classes"] = data.classes  # without them, nobody could read the exported model's outputs
     simulation = simulation_of(module)
-    if simulation and simulation.config.enabled and simulation.config.methods.compensate:
-        found["notes"].append("Compensation rounds the weights themselves, so SQNR leaves out their rounding.")
     if job.precision.methods.average_bits is not None and simulation:
         write_yaml(job.folder / _WIDTHS, simulation.config.to_dict())
         found["files"]["precision"] = _WIDTHS
@@ -153,7 +159,7 @@ def _conclude(job: Job, data: LightningDataModule, headline: Headline, steps: li
     results.write_json(job.folder / RESULTS, found)
     try:
         _report(job, module, steps, found, logs)
-        found["complete"] = exporting.export(job, module, data, steps, found) and "report" in found["files"]
+        found["complete"] = exporting.export(job, module, data, reference, steps, found) and "report" in found["files"]
     finally:
         results.write_json(job.folder / RESULTS, found)
         logs.log_results(found)

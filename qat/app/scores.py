@@ -21,7 +21,7 @@ _USUAL = (
     r"|(?<![a-z])(f1|auc|auroc|map|r2|top_?[15]|r?mse|mae|mape|[wc]er|fid|bpc)(?![a-z])"
 )
 # A loss comes before an unknown name, such as `kl` or `lr`, of which nobody can tell which way is better.
-_PREFERRED = ("acc", "perplexity|ppl", f"^(?!.*loss).*({_USUAL})", "^loss$", "loss")
+_PREFERRED = ("acc|^agreement$", "perplexity|ppl", f"^(?!.*loss).*({_USUAL})", "^loss$", "loss")
 _LOWER_IS_BETTER = re.compile(r"loss|err|perplexity|nll|(?<![a-z])(ppl|r?mse|mae|mape|[wc]er|fid|bpc)(?![a-z])", re.I)
 
 
@@ -69,10 +69,14 @@ class Headline:
         return cls(name, settings["mode"] or ("min" if _LOWER_IS_BETTER.search(name) else "max"))
 
 
+def is_share(name: str, value: float) -> bool:
+    return ("acc" in name.lower() or name == "agreement") and 0 <= value <= 1
+
+
 def show(name: str, value: float | None, spread: float | None = None) -> str:
     """A metric for a table. Accuracies between 0 and 1 are given in percent."""
     if value is None:
         return ""
-    if "acc" in name.lower() and 0 <= value <= 1:
+    if is_share(name, value):
         return f"{100 * value:.2f}" + ("" if spread is None else f" ± {100 * spread:.2f}") + "%"
     return f"{value:#.4g}" + ("" if spread is None else f" ± {spread:.2g}")

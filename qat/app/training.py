@@ -21,9 +21,9 @@ from torch.multiprocessing.spawn import ProcessException
 
 import qat
 from qat.app import cache, console
-from qat.app.checkpoints import PhaseCheckpoint, Start, is_reusable, load_float_weights
+from qat.app.checkpoints import PhaseCheckpoint, Start, is_reusable
 from qat.app.exits import Terminated, sigterm
-from qat.app.job import PHASES, Job, datamodule, learning_rate_name
+from qat.app.job import PHASES, Job, datamodule, learning_rate_name, load_float_weights
 from qat.config import Point, QuantConfig
 from qat.errors import QatError
 from qat.files import naming_a_full_disk
@@ -146,7 +146,8 @@ class Training:
         if capture == "auto" and not str(job.settings["model"]["_target_"]).startswith("qat.tasks."):
             capture = False  # the forward of a user's own model may have side effects, which a graph would leave out
         checkpoints = PhaseCheckpoint(job, phase, self.lineage)
-        callbacks: list[Callback] = [qat.QuantizationAwareTraining(config, capture=capture)]
+        teacher = job.teacher(data) if phase == "qat" else None
+        callbacks: list[Callback] = [qat.QuantizationAwareTraining(config, capture=capture, teacher=teacher)]
         callbacks += [checkpoints.divergence, checkpoints]
         shown = phase != "calibrated" and job.settings["trainer"].get("enable_progress_bar", True)
         bar = shown and sys.stdout.isatty() and not job.sweep  # parallel jobs would draw over each other

@@ -28,7 +28,7 @@ Pair = tuple[Tensor, Tensor]  # images as N x C x H x W uint8, and labels
 class ImageData(LightningDataModule):
     """Loaders over the `train`, `val` and `test` entries that a subclass's `load` returns."""
 
-    num_classes = 10
+    num_classes: int | None = 10
     in_channels: int
     image_size: int
     collate = staticmethod(default_collate)
@@ -51,7 +51,8 @@ class ImageData(LightningDataModule):
         counts = ", ".join(
             f"{len(self.splits[name]):,} {name}" for name in ("train", "val", "test") if name in self.splits
         )
-        log.info("\n  ".join([f"Images in {self.num_classes} classes: {counts}", *self._details()]))
+        kind = f"in {self.num_classes} classes" if self.num_classes else "without labels"
+        log.info("\n  ".join([f"Images {kind}: {counts}", *self._details()]))
 
     def _details(self) -> list[str]:
         """What else to say about the data at the start of a run."""

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 from pydantic import Field, FiniteFloat
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from qat.errors import ConfigError, QatWarning
@@ -38,6 +38,7 @@ class ImageFolder(ImageData):
     """
 
     in_channels = 3
+    _labelled = True
 
     def __init__(
         self,
@@ -58,12 +59,12 @@ class ImageFolder(ImageData):
         if not self.root.is_dir():
             raise ConfigError(f"data.root: {self.root} is not a folder.")
         self.pixel_range = None if pixel_range is None else _checked_range(pixel_range)
-        layout = Layout(self.root)
+        layout = Layout(self.root, self._labelled)
         for remark in layout.remarks:
             warnings.warn(remark, QatWarning, stacklevel=2)
         self.folders = layout.folders
         self.classes = sorted(layout.images["train"])
-        self.num_classes = len(self.classes)
+        self.num_classes = len(self.classes) if self._labelled else None
         self.samples = {split: self._label(self.folders[split], images) for split, images in layout.images.items()}
         self._hold_out([split for split in ("val", "test") if split not in self.samples])
 
@@ -79,7 +80,8 @@ class ImageFolder(ImageData):
         parts = stratified_split([label for _, label in samples], [_HELD_OUT] * len(splits))
         for split, part in zip(["train", *splits], parts, strict=True):
             if not part:
-                raise ConfigError(f"data.root: {self.root} has too few images for a {split} split. Give three a class.")
+                enough = "three a class" if self._labelled else "three or more"
+                raise ConfigError(f"data.root: {self.root} has too few images for a {split} split. Give {enough}.")
             self.samples[split] = [samples[index] for index in part]
 
     def _paths(self) -> list[Path]:
@@ -110,9 +112,10 @@ class ImageFolder(ImageData):
     def _details(self) -> list[str]:
         counts = Counter(label for samples in self.samples.values() for _, label in samples)
         origins = (f"{split} from {self.folders.get(split, 'a tenth of each class')}" for split in self.samples)
+        classes = "classes: " + listed([f"{name} ({counts[label]:,})" for label, name in enumerate(self.classes)], 20)
+        inputs = f"{self.image_size} pixels, mean {list(self.mean)}, std {list(self.std)}"
         return [
-            "classes: " + listed([f"{name} ({counts[label]:,})" for label, name in enumerate(self.classes)], 20),
-            ", ".join(origins),
+            *([classes, ", ".join(origins)] if self._labelled else [inputs]),
             *(
                 f"{dtype} images have black and white at data.pixel_range=[{black},{white}]"
                 for dtype, (black, white) in self._decode.measured.items()
@@ -130,6 +133,22 @@ class ImageFolder(ImageData):
             split: _Files(samples, v2.Compose((varied if self.augment and split == "train" else plain) + finish))
             for split, samples in self.samples.items()
         }
+
+
+class UnlabelledImages(ImageFolder):
+    """Every image in or below `root`. A tenth is held out for validation, and another for the test."""
+
+    _labelled = False
+
+    def __init__(self, root: str, **options: Any) -> None:
+        super().__init__(root, **options)
+        self._given = set(options)
+
+    def suit(self, network: nn.Module) -> None:
+        """Prepare the images as a timm model was trained on them, unless the arguments say otherwise."""
+        if own := getattr(network, "pretrained_cfg", None):
+            found = {"image_size": own["input_size"][-1], "mean": own["mean"], "std": own["std"]}
+            vars(self).update({key: value for key, value in found.items() if key not in self._given})
 
 
 class _Files(Dataset):

@@ -24,22 +24,29 @@ Classes = dict[str, list[Path]]
 
 
 class Layout:
-    """`folders` and `images` hold each split that has labelled images. `remarks` lists what the user should know."""
+    """`folders` and `images` hold each split that has labelled images. `remarks` lists what the user should know.
 
-    def __init__(self, root: Path) -> None:
+    Unless `labelled`, all images are one class of the training split.
+    """
+
+    def __init__(self, root: Path, labelled: bool = True) -> None:
         self._skipped: dict[str, list[Path]] = defaultdict(list)
         self._held: dict[Path, list[Path]] = defaultdict(list)  # the images directly in each folder
         self._subfolders: dict[Path, list[Path]] = defaultdict(list)
         self._scan(root)
         self._below = functools.cache(lambda folder: list(self._images_below(folder)))
         self.remarks: list[str] = []
-        self.folders = self._splits(self._unwrapped(root))
-        self.images = {split: self._classes(folder) for split, folder in self.folders.items()}
+        self.folders = self._splits(self._unwrapped(root)) if labelled else {"train": root}
+        self.images = {
+            split: self._classes(folder) if labelled else {"": sorted(self._below(folder))}
+            for split, folder in self.folders.items()
+        }
         self.remarks += self._left_out(root)
-        if len(classes := self.images["train"]) < 2:
+        if labelled and len(classes := self.images["train"]) < 2:
             found = f"only {next(iter(classes))!r}. If that holds the classes, name it instead" if classes else "none"
             problem = f"needs a subfolder of images for each of at least two classes, but has {found}"
-            raise ConfigError("\n".join([f"data.root: {self.folders['train']} {problem}.", *self.remarks]))
+            other = " A trained model needs no classes: data=unlabelled." if self._below(root) else ""
+            raise ConfigError("\n".join([f"data.root: {self.folders['train']} {problem}.{other}", *self.remarks]))
 
     def _scan(self, root: Path) -> None:
         def unopened(error: OSError) -> None:

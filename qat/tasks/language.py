@@ -14,6 +14,7 @@ from torch import Tensor
 from torchmetrics.text import Perplexity
 
 from qat.errors import ConfigError
+from qat.methods import distillation_loss
 from qat.tasks.lora import add_lora
 
 _WARM_UP = 0.05  # of the steps
@@ -77,6 +78,12 @@ class CausalLM(LightningModule):
         self.positions = getattr(self.network.config.get_text_config(), "max_position_embeddings", None) or 0
         self.val_perplexity = Perplexity(ignore_index=NO_TARGET)
         self.test_perplexity = Perplexity(ignore_index=NO_TARGET)
+        self._distils = False
+
+    def distil_only(self) -> None:
+        """Train on the distillation loss, in eval mode unless checkpointing needs training mode."""
+        self._distils = True
+        self.network.train(self.network.is_gradient_checkpointing)
 
     def forward(self, input_ids: Tensor) -> Tensor:
         if 0 < self.positions < input_ids.shape[-1]:
@@ -86,14 +93,17 @@ class CausalLM(LightningModule):
             )
         return self.network(input_ids=input_ids, use_cache=False).logits
 
-    def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _split(self, batch: Batch) -> tuple[Tensor, Tensor]:
         input_ids, labels = (batch, batch) if isinstance(batch, Tensor) else (batch["input_ids"], batch["labels"])
         # Shifting the targets rather than the logits saves a copy of the step's largest tensor.
-        return self(input_ids).float(), F.pad(labels[:, 1:], (0, 1), value=NO_TARGET)
+        return input_ids, F.pad(labels[:, 1:], (0, 1), value=NO_TARGET)
 
     def training_step(self, batch: Batch) -> Tensor:
-        logits, targets = self._predict(batch)
-        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=NO_TARGET)
+        input_ids, targets = self._split(batch)
+        if self._distils:
+            loss = distillation_loss(self, input_ids, mask=targets != NO_TARGET)
+        else:
+            loss = F.cross_entropy(self(input_ids).float().flatten(0, 1), targets.flatten(), ignore_index=NO_TARGET)
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
@@ -104,8 +114,8 @@ class CausalLM(LightningModule):
         self._evaluate(batch, "test", self.test_perplexity)
 
     def _evaluate(self, batch: Batch, split: str, perplexity: Perplexity) -> None:
-        logits, targets = self._predict(batch)
-        perplexity.update(logits, targets)
+        input_ids, targets = self._split(batch)
+        perplexity.update(self(input_ids).float(), targets)
         self.log(f"{split}/perplexity", perplexity, prog_bar=True, batch_size=len(targets))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:

@@ -48,6 +48,13 @@ class DepthwiseNet(nn.Module):
         return self.fc(self.pool(features).flatten(1))
 
 
+class WideDepthwiseNet(DepthwiseNet):
+    """Large enough that its weights, and not its graph, decide a file's size and speed."""
+
+    def __init__(self, num_classes: int = 10, in_channels: int = 1, image_size: int = 28, width: int = 64) -> None:
+        super().__init__(num_classes, in_channels, image_size, width)
+
+
 def torchvision_model(
     name: str, pretrained: bool = False, num_classes: int = 1000, in_channels: int = 3, **kwargs: Any
 ) -> nn.Module:
@@ -78,9 +85,9 @@ def _change_input_channels(network: nn.Module, channels: int) -> None:
 
 
 def timm_model(
-    name: str, pretrained: bool = False, num_classes: int = 1000, in_channels: int = 3, **kwargs: Any
+    name: str, pretrained: bool = False, num_classes: int | None = None, in_channels: int = 3, **kwargs: Any
 ) -> nn.Module:
-    """A timm classifier whose first and last layers fit the data."""
+    """A timm classifier whose first and last layers fit the data. Without `num_classes` it keeps its head."""
     try:
         import timm
     except ImportError as error:

@@ -13,6 +13,7 @@ from qat.cli import main
 ROOT = Path(__file__).resolve().parents[2]
 # A few steps on the digits. Tests of accuracy use the defaults instead.
 SHORT = (
+    "model=depthwise",
     "trainer.accelerator=cpu",
     "float.steps=8",
     "qat.steps=4",

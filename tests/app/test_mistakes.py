@@ -91,11 +91,11 @@ def test_a_missing_sweep_plugin_gives_the_install_command(capsys, monkeypatch):
     assert "lightning-qat[sweep]" in refused(capsys, "-m", "hydra/launcher=joblib")
 
 
-def test_help_lists_the_groups_and_three_commands(capsys):
+def test_help_lists_the_groups_and_four_commands(capsys):
     with pytest.raises(SystemExit) as exit_info:
         main(["--help"])
     lines = capsys.readouterr().out.splitlines()
     assert exit_info.value.code == 0
-    assert sum(line.startswith("qat-train ") for line in lines) == 3
+    assert sum(line.startswith("qat-train ") for line in lines) == 4
     for group in ("precision", "target", "model", "data", "trainer", "logger", "experiment"):
         assert any(line.startswith(f"{group}: ") for line in lines)

@@ -18,7 +18,7 @@ from qat.cli import main
 from qat.tasks.classification import Classifier
 from qat.tasks.data import Digits
 from qat.tasks.lora import add_lora
-from qat.tasks.models import DepthwiseNet
+from qat.tasks.models import DepthwiseNet, WideDepthwiseNet
 from tests.app.own import fits
 from tests.app.running import SHORT, TINY, assert_same_weights, refused, results_in, train, weights_in
 
@@ -45,7 +45,7 @@ def test_the_default_run_and_the_five_precisions(capsys):
 
     # The table's figures, measured again without the pipeline.
     images, labels = digits_test_split()
-    module = qat.load(Classifier(DepthwiseNet(image_size=8), 10), folder / "checkpoints/qat.ckpt").eval()
+    module = qat.load(Classifier(WideDepthwiseNet(image_size=8), 10), folder / "checkpoints/qat.ckpt").eval()
     assert (module(images).argmax(1) == labels).float().mean() == pytest.approx(accuracy(results, "qat"), abs=0.003)
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     (logits,) = session.run(None, {session.get_inputs()[0].name: images.numpy()})
@@ -63,6 +63,9 @@ def test_the_default_run_and_the_five_precisions(capsys):
     }.items():
         assert f"{100 * accuracy(results, stage):.2f}%" in rows[title]
     assert rows["ONNX Runtime"].endswith(f" {results['stages']['exported']['relative_time']:.2f}")
+    assert f"{100 * (accuracy(results, 'qat') - accuracy(results, 'float')):+.2f}" in rows["QAT"]
+    assert results["stages"]["exported"]["size_bytes"] < 0.4 * results["stages"]["float"]["size_bytes"]
+    assert results["stages"]["exported"]["sqnr_db"] == pytest.approx(results["stages"]["qat"]["sqnr_db"], abs=0.5)
     assert results["backend"] in rows["backend"]
     assert "epoch 15/15" in printed
     assert "network.stem.0" in (folder / results["files"]["report"]).read_text()
@@ -76,8 +79,7 @@ def test_the_default_run_and_the_five_precisions(capsys):
 
     sizes = {"a8w8": results["stages"]["qat"]["size_bytes"]}
     for precision, allowed in {"a16w8": 0.01, "a16w16": 0.01, "a16w4": 0.03, "a8w4": 0.03}.items():
-        shorter = () if precision == "a16w8" else ("qat.epochs=1",)
-        other = train(f"precision={precision}", *shorter, "export=null", "report_batches=1", folder=precision)
+        other = train(f"precision={precision}", "qat.epochs=1", "export=null", "report_batches=1", folder=precision)
         assert other["stages"]["float"] == results["stages"]["float"]
         assert accuracy(other, "qat") >= accuracy(other, "float") - allowed
         sizes[precision] = other["stages"]["qat"]["size_bytes"]

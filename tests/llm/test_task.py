@@ -74,3 +74,14 @@ def test_mistakes_name_the_way_out(folder):
         CausalLM(folder, lora_layers=["*q_proj"])
     with pytest.raises(qat.ConfigError, match="is no folder"):
         CausalLM("./missing")
+
+
+@pytest.mark.slow
+def test_the_command_trains_on_distillation_alone(folder, tmp_path):
+    """The text is easy to learn, so the perplexity stays the untrained model's only if no target is read."""
+    data = ["data.source=corpus.txt", "data.sequence_length=10", "export=null", "hydra.run.dir=run"]
+    short = ["float.epochs=0", "qat.steps=15", "qat.lr=3e-3", "precision.schedule.calibration_batches=1"]
+    main(["experiment=llm", f"model.name={folder}", "distill_only=true", "trainer.accelerator=cpu", *data, *short])
+    stages = json.loads((tmp_path / "run" / "results.json").read_text())["stages"]
+    assert stages["qat"]["test"]["perplexity"] == pytest.approx(stages["float"]["test"]["perplexity"], rel=0.05)
+    assert stages["qat"]["sqnr_db"] != stages["calibrated"]["sqnr_db"]

@@ -1,0 +1,1 @@
+_target_: qat.tasks.models.WideDepthwiseNet
