@@ -21,7 +21,13 @@ log = logging.getLogger("qat.config")
 _OPTIONS = ("name", "enabled", "mode", "attention", "placement", "strict", "include")
 KEYS = (*_OPTIONS, *PART_KEYS, "kv_cache", "rules", "schedule", "methods", "target")
 _FIELDS = (*_OPTIONS, *specs.PARTS, "kv_cache", "bias", "schedule", "methods")
-_SYSTEMATIC_NAME = re.compile(r"(a\d+)?(w\d+)?(g\d+)?(-e\dm\d)*|kv\d+")
+_SYSTEMATIC_NAME = re.compile(r"(a\d+)?(w\d+)?(g\d+)?(-e\dm\d)*|kv\d+|(fp8|mxfp[48]|nvfp4)(a16)?")
+_FLOAT_PRESETS = {
+    ("e4m3", None, "float32"): "fp8",
+    ("e4m3", 32, "e8m0"): "mxfp8",
+    ("e2m1", 32, "e8m0"): "mxfp4",
+    ("e2m1", 16, "e4m3"): "nvfp4",
+}
 _FLOAT = OpSpecs(None, None, None, "float")
 _FORMER = ("*lm_head", "*.experts")  # what the presets for language models skipped in format 1
 
@@ -271,6 +277,9 @@ def _systematic_name(config: QuantConfig) -> str:
     variants = config.variants()
     activation = next((spec for v in variants if (spec := v.input_activation or v.output_activation)), None)
     weight = next((v.weight for v in variants if v.weight), None)
+    kinds = {(spec.format, spec.group_size, spec.scale_dtype) for spec in (activation, weight) if spec}
+    if weight and len(kinds) == 1 and (preset := _FLOAT_PRESETS.get(kinds.pop())):
+        return preset if activation else f"{preset}a16"
     parts = {"a": activation and activation.bits, "w": weight and weight.bits, "g": weight and weight.group_size}
     name = "".join(f"{letter}{number}" for letter, number in parts.items() if number)
     formats = dict.fromkeys(spec.format for spec in (activation, weight) if spec and spec.format != "int")

@@ -164,6 +164,10 @@ class Target:
                 for name, old in vars(before).items()
                 if old != getattr(after, name)
             ]
+        operands = [draft.specs[part] for part in ("weight", "input_activation") if part in draft.quantized]
+        if self.weight and self.activation and len(kinds := list(dict.fromkeys(map(_numbers, operands)))) > 1:
+            setting = f"weights in {kinds[0]} on inputs in {kinds[1]}{prefix and f' ({prefix})'}"
+            raise self.refusal(setting, ["both in one number format"])
         has_bias_scale = draft.specs["weight"].granularity != "group"
         if self.bias not in (None, draft.bias) and "weight" in draft.quantized and has_bias_scale:
             if "bias" in draft.explicit:

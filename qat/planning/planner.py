@@ -69,10 +69,12 @@ def weight_block(name: str, layout: Layout, spec: Spec) -> tuple[int, ...] | Non
         if width % spec.group_size == 0:
             return tuple(spec.group_size if axis == layout.input_axis else 1 for axis in range(len(layout.view)))
         if spec.indivisible == "error":
+            problem = f"{name} sums over {width} values, which groups of {spec.group_size} do not divide."
+            if spec.scale_dtype in BLOCK_SCALES:
+                raise ConfigError(f"{problem} Skip the layer with a rule.")
             raise ConfigError(
-                f"{name} sums over {width} values, which groups of {spec.group_size} do not divide. Choose another "
-                "weight.group_size, skip the layer with a rule, or set weight.indivisible=channel to give such "
-                "weights one range per channel."
+                f"{problem} Choose another weight.group_size, skip the layer with a rule, or set "
+                "weight.indivisible=channel to give such weights one range per channel."
             )
     return tuple(1 if axis in layout.output_axes else size for axis, size in enumerate(layout.view))
 

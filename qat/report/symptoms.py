@@ -186,6 +186,14 @@ def _more_weight_bits(case: Case, rows: list[SiteRow]) -> Iterator[Remedy]:
         yield Remedy(f"Give these weights {_wider(bits)} bits.", (override,))
 
 
+def _in_fp8(case: Case, rows: list[SiteRow]) -> dict[str, dict[str, str]]:
+    """The settings that give those of these tensors which are in FP4 the grids of the preset `fp8`."""
+    quantizers = case.simulation.quantizers.by_name
+    narrow = {row["tensor"] for row in rows if row["quantizer"] and quantizers[row["quantizer"]].spec.format == "e2m1"}
+    parts = {"weight": ("weight", "channel"), "input": ("input_activation", "token")}
+    return {part: {"format": "e4m3", "granularity": per} for tensor, (part, per) in parts.items() if tensor in narrow}
+
+
 def sensitive_layers(case: Case) -> Iterator[Symptom]:
     whole = case.contents.sqnr
     if whole is None:
@@ -214,6 +222,9 @@ def sensitive_layers(case: Case) -> Iterator[Symptom]:
             case.simulation, [s.plan for name in names for s in layers[name]], _wider(bits)
         )
         remedies.append(Remedy(f"Give these activations {_wider(bits)} bits.", (override,)))
+    if parts := _in_fp8(case, rows):
+        override = overrides.rules(case.simulation, (case.sites(weights or rows), parts))
+        remedies.append(Remedy("Run these layers in FP8.", (override,)))
     figures = ", ".join(f"{row['layer']} ({decibels(row['sqnr'])} alone)" for row in worst)
     message = f"Much of the output's noise comes from {counted(len(worst), 'layer')}: {figures}."
     yield Symptom("sensitive_layers", names, set(names), message, remedies)
@@ -235,6 +246,9 @@ def coarse_grids(case: Case) -> Iterator[Symptom]:
     if spec.bits < 16:
         advice = f"If the accuracy after training is too low, give them {_wider(spec.bits)} bits."
         remedies.append(Remedy(advice, (f"{part}.bits={_wider(spec.bits)}",)))
+    if wider := _in_fp8(case, contents.sites):
+        changes = tuple(f"{name}.{key}={value}" for name, settings in wider.items() for key, value in settings.items())
+        remedies.append(Remedy("If the accuracy after training is too low, use FP8.", changes))
     message = f"The {spec.bits}-bit {worse} alone bring the output down to {decibels(parts[worse])}."
     yield Symptom("coarse_grids", [], set(), message, remedies)
 

@@ -152,9 +152,10 @@ def test_a_checkpoint_and_the_report_take_two_levels():
     restored.load_state_dict(model.state_dict())
     assert torch.equal(logits(restored.eval()), logits(model))
 
-    rows = qat.report(model, [{"input_ids": tokens(), "use_cache": False}]).sites
-    grids = {row["grid"]: row for row in rows if row["bits"]}
+    report = qat.report(model, [{"input_ids": tokens(), "use_cache": False}])
+    grids = {row["grid"]: row for row in report.sites if row["bits"]}
     assert set(grids) == {"e2m1 per 16, e4m3 scales", "e2m1 per 16, e4m3 scales, dynamic", "e5m2"}
+    assert "weight.format=e4m3" in report.findings[-1]["overrides"]
     blocks = [row for name, row in grids.items() if "e2m1" in name]
     assert all(19 < row["sqnr"] < 22 and row["clipped"] == 0 for row in blocks)  # normal values give 20.4 dB
 
@@ -195,6 +196,7 @@ def test_a_target_without_them_refuses(target):
         ("nvfp4", ["weight.group_size=32", "target=vllm"], "cannot run weight.group_size=32"),
         ("w4g32", ["weight.scale_dtype=e8m0"], "one of the formats e4m3"),
         ("fp8", ["weight.format=e5m2", "target=vllm"], "cannot run weight in e5m2"),
+        ("fp8", ["weight.format=int", "weight.bits=8", "target=vllm"], "weights in integers on inputs in e4m3"),
         ("fp8", ["kv_cache.bits=8", "target=vllm"], "cannot run kv_cache in integers"),
         ("fp8", ["kv_cache.observer=minmax"], "kv_cache has no grid"),
         ("fp8", ["kv_cache.bits=8", "kv_cache.granularity=token"], "must be 'tensor'"),
@@ -203,6 +205,15 @@ def test_a_target_without_them_refuses(target):
 def test_what_cannot_work_is_refused(preset, overrides, message):
     with pytest.raises(ConfigError, match=message):
         qat.get_config(preset, overrides=overrides)
+
+
+def test_the_name_follows_overrides():
+    overrides = [], ["activation=null"], ["weight.format=e4m3"]
+    assert [qat.get_config("nvfp4", overrides=each).name for each in overrides] == [
+        "nvfp4",
+        "nvfp4a16",
+        "a4w8g16-e2m1-e4m3",
+    ]
 
 
 def test_what_a_model_or_a_file_lacks_is_refused_before_training():
