@@ -44,7 +44,7 @@ def stored_size(module: nn.Module) -> int:
             quantizer = simulation.plan.quantizers[index]
             weight, spec = quantizer.weight, quantizer.spec
             assert weight is not None
-            per_range = torch.finfo(getattr(torch, spec.scale_dtype)).bits + spec.bits * (spec.mapping == "affine")
+            per_range = spec.scale_bits + spec.bits * (spec.mapping == "affine")
             bits = spec.bits * math.prod(weight.layout.shape) + per_range * math.prod(weight.scale_shape)
             quantized[weight.tensor or index] = bits
             # A computed weight, as with LoRA or weight norm, is stored in place of the parameters that it is made of.
