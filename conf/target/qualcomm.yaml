@@ -18,3 +18,6 @@ fuse:
   linear: *clips
   add: *clips
 share: [cat, max_pool, avg_pool, interpolate]
+# Most of its kernels end at four axes.
+unsupported: [conv3d, avg_pool3d, max_pool3d, interpolate3d, batch_norm3d, layer_norm3d, gelu3d, mish3d, softplus3d,
+              sqrt3d, rsqrt3d, erf]

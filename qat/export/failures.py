@@ -15,7 +15,7 @@ from torch import Tensor
 from qat.errors import QatError
 from qat.files import lack_of_room
 
-_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+_CLUTTER = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[.*?\] ")  # colours, and the start of a log's line
 _TELLING = re.compile(r"unsupported|not support|fail|error", re.IGNORECASE)
 
 
@@ -47,10 +47,13 @@ def explained(what: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, QatError) or lack_of_room(error):
             raise
-        lines = [line.strip()[:300] for line in _COLOURS.sub("", printed.getvalue()).splitlines() if line.strip()]
+        cause = root_cause(error)
+        # OpenVINO's messages start with where they were raised, and end with why.
+        text = "\n".join([printed.getvalue(), *str(cause).strip().splitlines()[1:]])
+        lines = [line.strip()[:300] for line in _CLUTTER.sub("", text).splitlines() if line.strip()]
         telling = [line for line in lines if _TELLING.search(line)] or lines
         output = "".join(f"\n  {line}" for line in list(dict.fromkeys(telling))[-3:])
-        raise BadFile(f"{what}: {first_line(root_cause(error))}{output}") from error
+        raise BadFile(f"{what}: {first_line(cause)}{output}") from error
 
 
 @contextlib.contextmanager

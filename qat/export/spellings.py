@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import string
 from collections.abc import Callable, Sequence
@@ -19,8 +20,11 @@ Table = dict[Any, Callable[..., Any]]
 
 def portable(graph: fx.Graph) -> Table:
     """For `run_decompositions`."""
-    table: Table = {aten.einsum.default: _einsum}
+    table: Table = {aten.einsum.default: _einsum, aten.pad.default: _pad}
+    table |= {aten.hstack.default: partial(_stack, 1), aten.vstack.default: partial(_stack, 0)}
+    table |= {aten.celu.default: _celu, aten.selu.default: _selu}
     for rank in (1, 2, 3):
+        table[getattr(aten, f"_upsample_nearest_exact{rank}d").vec] = _nearest_exact
         table[getattr(aten, f"avg_pool{rank}d").default] = partial(_avg_pool, rank)
         table[getattr(aten, f"adaptive_avg_pool{rank}d").default] = partial(_adaptive_avg_pool, rank)
         pool = getattr(aten, f"adaptive_max_pool{rank}d").default
@@ -29,6 +33,17 @@ def portable(graph: fx.Graph) -> Table:
             table[pool] = partial(_adaptive_max_pool, rank)
     called = {node.target for node in graph.nodes}
     return {op: spelling for op, spelling in table.items() if op in called}
+
+
+def embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
+    """Bags of one length as a lookup and a reduction. Lower down they have offsets, for which runtimes need a loop."""
+    call = inspect.signature(F.embedding_bag).bind(*args, **kwargs).arguments
+    ids, shares, mode = call["input"], call.get("per_sample_weights"), call.get("mode", "mean")
+    if ids.ndim != 2 or call.get("padding_idx") is not None or call.get("max_norm") is not None:
+        return F.embedding_bag(*args, **kwargs)
+    rows = F.embedding(ids, call["weight"])
+    reduce = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[mode]
+    return reduce(rows if shares is None else rows * shares[..., None], 1)
 
 
 def _each(rank: int, sizes: int | Sequence[int]) -> list[int]:
@@ -104,6 +119,35 @@ def _adaptive_max_pool(rank: int, x: Tensor, output_size: Sequence[int]) -> Any:
     else:
         return NotImplemented
     return result, torch.zeros_like(result, dtype=torch.int64)
+
+
+def _pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
+    """Few runtimes pad in a circle."""
+    if mode != "circular" or min(pad) < 0:
+        return NotImplemented
+    for axis, before, after in zip(range(-1, -x.ndim - 1, -1), pad[::2], pad[1::2], strict=False):
+        parts = [x.narrow(axis, x.shape[axis] - before, before), x, x.narrow(axis, 0, after)]
+        x = torch.cat([part for part, size in zip(parts, (before, 1, after), strict=True) if size], axis)
+    return x
+
+
+def _stack(axis: int, tensors: Sequence[Tensor]) -> Any:
+    """ONNX would get a sequence, which few runtimes have."""
+    return torch.cat(list(tensors), axis) if all(x.ndim > 1 for x in tensors) else NotImplemented
+
+
+def _celu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    return F.elu(x) if alpha == 1 else F.elu(x / alpha) * alpha
+
+
+def _selu(x: Tensor) -> Tensor:
+    return F.elu(x, 1.6732632423543772) * 1.0507009873554805
+
+
+def _nearest_exact(x: Tensor, output_size: Sequence[int] | None, scale_factors: Sequence[float] | None) -> Any:
+    """At whole factors it is the plain `nearest`, which more runtimes get right."""
+    is_whole = scale_factors is not None and all(factor == int(factor) for factor in scale_factors)
+    return F.interpolate(x, scale_factor=scale_factors) if is_whole else NotImplemented
 
 
 def _einsum(equation: str, tensors: Sequence[Tensor], **options: Any) -> Any:

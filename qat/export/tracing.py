@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
@@ -24,7 +25,7 @@ from qat.export.failures import first_line
 from qat.export.file_format import Request
 from qat.export.notes import Notes, Noting, parted_from_norm, result_grid
 from qat.export.signature import DynamicAxes, FlatModel
-from qat.export.spellings import Table, portable
+from qat.export.spellings import Table, embedding_bag, portable
 from qat.export.stored import Stored, channels_first
 from qat.fake_quantize import FakeQuantize
 from qat.intercept import ops
@@ -159,7 +160,7 @@ class _Tracing(Following):
             if shared is not None and not shared.shift:
                 operands = [self.emitter.activation(x, shared, None) if x.numel() != 0 else x for x in operands]
                 args, kwargs = op.with_operands(args, kwargs, operands)
-        result = function(*args, **kwargs)
+        result = (embedding_bag if function is F.embedding_bag else function)(*args, **kwargs)
         kept = None if site.plan.keeps is None else self.notes.grids.get(self.simulation.quantizers[site.plan.keeps])
         if kept is None or kept.shift:
             return result

@@ -51,10 +51,22 @@ def test_arm_with_an_even_kernel_and_with_a_rule_on_one_input_of_a_cat(tmp_path)
     assert failures(chosen(HARD[0], r"^cat: f\(\[x, y\], 1\), 2"), "arm", "own_range", tmp_path) == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "patterns"),
+    [
+        ("openvino", [r"^avg_pool2d: f\(x, 3, 1, 1", r"^avg_pool1d: f\(x, 2, ceil", "^conv2d: .*circular", "^hstack"]),
+        ("qualcomm", ["nearest-exact.*2-D", "^selu.*2-D", "^celu.*2-D", "^embedding_bag.*mean"]),
+    ],
+)
+def test_ops_that_a_runtime_needs_spelled_otherwise(tmp_path, target, patterns):
+    assert failures(chosen(*patterns), target, "plain", tmp_path) == []
+
+
 def test_what_a_target_cannot_lower_is_said_at_prepare():
     model, x = nn.Sequential(nn.Conv3d(2, 2, 1), nn.Flatten(2, 3), nn.Conv2d(2, 2, 1)), torch.randn(1, 2, 3, 3, 3)
-    with pytest.warns(qat.QatWarning, match=r"'chip' cannot lower .*:\n  0:conv: conv3d$"):
-        qat.prepare(model, qat.get_config("a8w8", target={"name": "chip", "unsupported": ["conv3d", "rnn"]}), x)
+    with pytest.warns(qat.QatWarning, match=r"'qualcomm' cannot lower .*:\n  0:conv: conv3d$"):
+        qat.prepare(model, qat.get_config("a8w8", target="qualcomm"), x)
     with pytest.raises(qat.ConfigError, match=r"target\.unsupported"):
         qat.get_config("a8w8", target={"unsupported": ["cnv3d"]})
     with pytest.raises(qat.QatError, match="'mediatek' has no quantizers for rnn"):

@@ -1,4 +1,4 @@
-"""Runs an `.onnx` file in OpenVINO, on the CPU, and asks which kernels that chose."""
+"""Lays out an `.onnx` file for OpenVINO, runs it there on the CPU, and asks which kernels that chose."""
 
 from __future__ import annotations
 
@@ -7,13 +7,29 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from qat.export.onnx.graph import initializer
+from qat.export.onnx.nodes import insert
 from qat.export.runner import Runner
 
 _LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "RNNSeq", "RNNCell")
 _TELEMETRY = "openvino_telemetry"
+
+
+def keep_padded_pools_in_float(graph: ir.Graph) -> None:
+    """Its integer average pads with the code 0, not the zero point. A `Max` that changes nothing keeps it in float."""
+    for node in [node for node in graph if _pads_an_average(node)]:
+        least = initializer(graph, f"{node.name}/least", torch.tensor(torch.finfo().min))
+        node.replace_input_with(0, insert(node, "Max", [node.inputs[0], least], f"{node.name}/in_float"))
+
+
+def _pads_an_average(node: ir.Node) -> bool:
+    if node.op_type == "AveragePool":
+        return bool(node.attributes.get_int("count_include_pad") and any(node.attributes.get_ints("pads", ())))
+    return node.op_type == "Pad" and any(reader.op_type == "AveragePool" for reader in node.outputs[0].consumers())
 
 
 def _openvino() -> Any:

@@ -61,6 +61,8 @@ class Onnx(GraphFormat):
             write_stored(graph, stored, nodes, config.target.weight_limit, dialect)
         if dialect.rewrites:
             _hide_patterns(graph)
+        if dialect.name == "openvino":
+            openvino.keep_padded_pools_in_float(graph)
         take_and_give_codes(graph, set(flat.grids))
         tidy(marked.model)
         if dialect is dialects.ONNX_RUNTIME:  # it alone takes an initializer for the default of an input
