@@ -101,8 +101,10 @@ class GraphFormat(FileFormat):
 
 
 def all_specs(config: QuantConfig) -> Iterator[tuple[str, Spec]]:
-    """Each part's spec at the top level, and under each rule."""
+    """Each part's spec at the top level, and under each rule; then that of the KV cache."""
     for specs in config.variants():
         for part in PARTS:
             if (spec := getattr(specs, part)) is not None:
                 yield part, spec
+    if config.kv_cache is not None:
+        yield "kv_cache", config.kv_cache

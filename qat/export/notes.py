@@ -33,8 +33,9 @@ from qat.simulation.sites import Site
 class Notes:
     """What one pass used. For each site, its calls' weights, biases and clips stand in the order of use."""
 
-    grids: dict[Quantizer, ActivationGrid]  # of all activations with a known range
+    grids: dict[Quantizer, ActivationGrid]  # of all integer activations with a known range
     largest_rescale: float | None
+    float_scales: dict[Quantizer, float] = field(default_factory=dict)  # stored, of floating-point activations
     weights: dict[Site, list[Stored]] = field(default_factory=lambda: defaultdict(list))
     biases: dict[Site, list[Stored]] = field(default_factory=lambda: defaultdict(list))
     # Integer kernels absorb a clip only if their grid ends where it does. These are the grids that go on beyond.
@@ -168,7 +169,8 @@ class Noting(Following):
         elif is_fused_clip(self.simulation.plan, site, op.operands(args, kwargs)):
             assert site.output is not None
             require_range(self.simulation, site.output)
-            grid = ActivationGrid.of(site.output)
+            grid = self.notes.grids.get(site.output)
             probe_args, probe_kwargs = op.with_operands(args, kwargs, [torch.tensor([-math.inf, math.inf])])
-            self.notes.clips[site].append(None if grid.absorbs(function(*probe_args, **probe_kwargs)) else grid)
+            is_absorbed = grid is None or grid.absorbs(function(*probe_args, **probe_kwargs))
+            self.notes.clips[site].append(None if is_absorbed else grid)
         return super().compute(site, op, function, args, kwargs)

@@ -28,6 +28,8 @@ class Stored:
     axis: int | None = None  # along which the scale varies; with `group`, along which the groups lie
     group: int | None = None
     shift: float = 0.0
+    format: str = "int"  # under any other, `codes` holds the elements themselves, as float32
+    scale_dtype: str = "float32"
 
     @property
     def is_int32(self) -> bool:
@@ -84,7 +86,7 @@ def _group_axis(quantizer: WeightQuantizer) -> int | None:
 
 def stored_weight(layer: DeployedLayer, weight: Tensor) -> Stored:
     quantizer, spec, block = layer.quantizer, layer.quantizer.spec, layer.quantizer.block
-    value, codes, (scale, offset) = layer.codes(weight)
+    value, codes, (scale, offset) = layer.codes(weight) if spec.format == "int" else layer.elements(weight)
     zero_point = (-offset).round().to(torch.int32)
     axis, group = _group_axis(quantizer), None
     if axis is not None:
@@ -96,7 +98,7 @@ def stored_weight(layer: DeployedLayer, weight: Tensor) -> Stored:
     elif block is not None:
         axis = max(quantizer.weight_plan.layout.output_axes, key=lambda each: quantizer.view[each])
         scale, zero_point = scale.flatten(), zero_point.flatten()
-    grid = (spec.qmin, spec.qmax, axis, group, spec.zero_point_shift)
+    grid = (spec.qmin, spec.qmax, axis, group, spec.zero_point_shift, spec.format, spec.scale_dtype)
     return Stored(quantizer.name, value, codes.contiguous(), scale.clone(), zero_point, *grid)
 
 

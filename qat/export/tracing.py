@@ -62,6 +62,10 @@ class Emitter:
         """`x` on the grid that covers it, if the format has ops for that. Otherwise it is spelled out in float."""
         return None
 
+    def floats(self, x: Tensor, spec: Spec, scale: float | None) -> Tensor:
+        """`x` on a floating-point grid, with the tensor's stored scale if it has one."""
+        raise NotImplementedError
+
     def constant(self, stored: Stored) -> Tensor:
         raise NotImplementedError
 
@@ -107,6 +111,9 @@ class _Tracing(Following):
         return noted[site].pop(0)
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        if quantizer.spec.format != "int":
+            require_range(self.simulation, quantizer)
+            return self.emitter.floats(x, quantizer.spec, self.notes.float_scales.get(quantizer))
         if quantizer.table is None:
             own = self.emitter.dynamic(x, quantizer.spec)
             return self.resized_weight(quantizer, x) if own is None else own
@@ -252,7 +259,8 @@ def trace(request: Request, emitter: Emitter) -> ExportedProgram:
 def _take_notes(request: Request, emitter: Emitter) -> Notes:
     simulation, flat = request.simulation, request.flat
     activations = [q for q in simulation.quantizers if q.plan.weight is None and q.table is not None and q.ready]
-    notes = Notes({quantizer: ActivationGrid.of(quantizer) for quantizer in activations}, emitter.largest_rescale)
+    notes = Notes({q: ActivationGrid.of(q) for q in activations if q.spec.format == "int"}, emitter.largest_rescale)
+    notes.float_scales = {q: float(q.parameters().scale) for q in activations if q not in notes.grids}
     inputs = dict(zip(flat.input_names, (x.clone() for x in flat.example), strict=True))
     notes.origins.update({x: name for name, x in inputs.items()})
     mode = _unquantized if request.in_float else partial(Noting, simulation, flat, notes)

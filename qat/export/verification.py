@@ -106,7 +106,7 @@ class _Comparing(Following):
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         ours = super().activation(quantizer, x)
-        if quantizer.table is None or not x.numel():
+        if quantizer.table is None or quantizer.spec.format != "int" or not x.numel():
             return ours
         self.seen.append(quantizer)
         label = self.labels.next(quantizer)
@@ -122,7 +122,7 @@ class _Unrounded(Following):
     """Clips activations to their ranges without rounding them. Its distance from eval mode is the noise of rounding."""
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
-        if quantizer.table is None or not x.numel():
+        if quantizer.table is None or quantizer.spec.format != "int" or not x.numel():
             return x
         ends = super().activation(quantizer, torch.stack(x.aminmax()))
         half = quantizer.parameters().scale / 2
