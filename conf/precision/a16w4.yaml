@@ -13,6 +13,8 @@ preset:
     learned: true
   per_channel: true
   methods:
+    rounding: compensated
+    compensate_ranges: true
     range_lr: 0.01
     range_lr_decay: 10
     equalize: true # acts only where weights have one range per tensor

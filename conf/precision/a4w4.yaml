@@ -14,6 +14,8 @@ preset:
     learned: true
   per_channel: true
   methods:
+    rounding: compensated
+    compensate_ranges: true
     range_lr: 0.03
     range_lr_decay: 10
     equalize: true # acts only where weights have one range per tensor

@@ -13,6 +13,8 @@ preset:
     learned: true
   per_channel: true
   methods:
+    rounding: compensated
+    compensate_ranges: true
     correct_bias: true
     range_lr: 0.01
     range_lr_decay: 10

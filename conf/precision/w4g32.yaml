@@ -10,6 +10,7 @@ preset:
     learned: true
   methods:
     range_lr: 3.0e-3
+    rounding: compensated
     compensate_ranges: true
   schedule:
     compensate: 0.85

@@ -17,7 +17,13 @@ class Methods:
     range_lr: float = 3e-3  # Adam's step for learned ranges (`Spec.learned`), in log space
     range_lr_decay: int = 0  # that step falls as 1 / sqrt(1 + steps / this); 0 keeps it constant
     equalize: bool = False  # cross-layer equalization, where weights are per tensor
-    compensate: bool = False  # calibration rounds the weights in place, so that their errors cancel
+    smooth: bool = False  # the first calibration moves large channels from activations into weights
+    rotate: bool = False  # the first calibration rotates a transformer's residual stream and value heads
+    clip: bool = False  # calibration narrows the ranges of activations where that serves the model's outputs
+    # How the first calibration rounds the weights, in place. "compensated" acts where some have 4 bits or fewer.
+    rounding: Literal["nearest", "compensated", "learned"] = "nearest"
+    rounding_steps: int = 2000  # for each block, where it is learned
+    compensate: bool = False  # rounds at any width and after training too, for good; by itself, it is GPTQ
     compensate_ranges: bool = False  # before that, it searches their `mse` ranges again for the least output error
     correct_bias: bool = False  # calibration adds the mean error of each rounded weight to its integer bias
     reestimate_batchnorm: bool = False
@@ -39,7 +45,7 @@ class Methods:
             self._require(key, 0 <= getattr(self, key) < math.inf, "0 or more")
         for key in ("oscillation_momentum", "oscillation_threshold", "dampening", "quantized_share"):
             self._require(key, 0 < getattr(self, key) <= 1, "above 0 and at most 1")
-        for key in ("reestimate_batches", "distill_temperature"):
+        for key in ("reestimate_batches", "distill_temperature", "rounding_steps"):
             self._require(key, 0 < getattr(self, key) < math.inf, "above 0")
         is_width = [MIN_BITS <= bits <= MAX_BITS for bits in self.bit_choices]
         self._require("bit_choices", any(is_width) and all(is_width), f"a list of widths from {MIN_BITS} to {MAX_BITS}")
@@ -48,7 +54,7 @@ class Methods:
 
     @property
     def keeps_batches(self) -> bool:
-        """Whether calibration goes over all its batches more than once."""
+        """Whether calibration goes over all its batches more than once, whatever the weights' widths."""
         return self.compensate or self.average_bits is not None
 
     def _require(self, key: str, holds: bool, valid: str) -> None:

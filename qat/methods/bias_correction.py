@@ -123,7 +123,8 @@ class _Measuring(Evaluation):
         kwargs: ops.Kwargs,
     ) -> Any:
         for slot, weight in site.weights:
-            if weight.bias_correction is not None and weight.ready and operands[slot].shape == weight.shape:
+            is_rounded = weight.table is not None and weight.table.is_held  # which has seen to its bias
+            if weight.bias_correction and weight.ready and operands[slot].shape == weight.shape and not is_rounded:
                 changed, bias = list(operands), None
                 if site.bias_slot is not None and site.bias_slot < len(operands):
                     bias = operands[site.bias_slot]

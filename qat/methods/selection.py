@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from qat.methods import rounding
 from qat.methods.bias_correction import BiasCorrection
+from qat.methods.clipping import Clipping
 from qat.methods.distillation import Distillation
 from qat.methods.equalization import Equalization
 from qat.methods.following import WeightFollowing
-from qat.methods.gptq import GPTQ
 from qat.methods.history import RangeHistory
 from qat.methods.noise import QuantizationNoise
 from qat.methods.oscillation import Oscillation
+from qat.methods.transforms.calibration import Reminder
 from qat.simulation.core import Method, Simulation
 
 
@@ -24,12 +26,16 @@ def chosen_methods(simulation: Simulation) -> dict[str, Method]:
             table.learner.decay_steps = switches.range_lr_decay
     if switches.equalize:
         methods["equalization"] = Equalization()
+    if switches.smooth or switches.rotate:
+        methods["transforms"] = Reminder()
+    if switches.clip:
+        methods["clipping"] = Clipping()
     if switches.distill:
         # Calibration can extend the plan long after the teacher's weights were the model's.
         earlier = [method for method in getattr(simulation, "methods", ()) if isinstance(method, Distillation)]
         methods["distillation"] = earlier[0] if earlier else Distillation(simulation)
-    if switches.compensate:
-        methods["compensation"] = GPTQ(simulation)
+    if rounding.is_wanted(simulation):
+        methods["compensation"] = rounding.Rounding(simulation)
     if switches.correct_bias:
         methods["bias_correction"] = BiasCorrection(simulation)
     if switches.quantized_share < 1:

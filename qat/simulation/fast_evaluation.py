@@ -115,6 +115,8 @@ class FastEvaluation(FusedActivations, CompiledEvaluation):
         """For a weight that is not kept, and that deploys as it trains."""
         if quantizer.norm is not None or quantizer.input_grids or torch.is_grad_enabled():
             return None
+        if quantizer.spec.scale_dtype == "e4m3":  # deployed, its least scales are subnormal
+            return None
         group = self.simulation.quantizers.launches.alone(quantizer)
         grids = None if group is None else self.grids_of(group.table)
         if group is None or grids is None or not group.tensor_list.fits([weight]):

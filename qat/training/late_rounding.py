@@ -7,17 +7,15 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
 
-from qat import torch_private
 from qat.checkpoint import state
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
-from qat.methods.gptq import left_out
 from qat.simulation.core import Simulation
 from qat.training.loop import Loop
 from qat.training.reading import first_batches
@@ -26,7 +24,10 @@ log = logging.getLogger(__name__)
 
 
 def as_begun(config: QuantConfig, begun: QuantConfig) -> QuantConfig:
-    """`config` for resuming a run that began with `begun`, perhaps before its preset rounded late."""
+    """`config` for resuming a run that began with `begun`, perhaps before its preset rounded as it does now."""
+    if (begun.methods.rounding, config.methods.rounding) == ("nearest", "compensated"):
+        methods = replace(config.methods, rounding="nearest", compensate_ranges=begun.methods.compensate_ranges)
+        config = replace(config, methods=methods)
     if config.schedule.compensate is None or begun.schedule.compensate is not None:
         return config
     log.info("This run began without schedule.compensate, and so goes on training quantized.")
@@ -50,34 +51,14 @@ def is_ahead(loop: Loop, simulation: Simulation, config: QuantConfig, is_due: bo
             return False
         # An earlier or a shorter run has rounded them, and on their grid they would hardly learn.
         state.reconfigure(simulation, _compensating(simulation.config, False))
-    obstacle = next(_obstacles(loop, simulation), None)
+    obstacle = next(loop.obstacles(simulation), None)
     if obstacle is not None:
         log.info("All steps train quantized, with no rounding at schedule.compensate: %s.", obstacle)
     return obstacle is None
 
 
-def _obstacles(loop: Loop, simulation: Simulation) -> Iterator[str]:
-    schedule, methods = simulation.config.schedule, simulation.config.methods
-    is_share = schedule.compensate is not None and schedule.compensate.unit == "fraction"
-    if is_share and not loop.progress().length_is_known:
-        yield "the run's length is unknown"
-    if not schedule.calibration_batches:
-        yield "schedule.calibration_batches is 0"
-    yield from loop.rounding_obstacles(simulation.config)
-    if methods.distill or methods.quantized_share < 1 or methods.oscillation != "none":
-        yield "distillation, quantization noise and oscillation control act on quantized steps"
-    if any(map(torch_private.is_sharded, simulation.model.parameters())):
-        yield "FSDP has no whole weights to round"
-    for weight in left_out(simulation):
-        yield f"compensation cannot rewrite {weight.name}"
-    trained = loop.trained()
-    for weight in simulation.quantizers.weights:
-        if weight.source is not None and weight.source.local() not in trained:
-            yield f"{weight.name} is not being trained, and rounding would change it"
-
-
 def round_now(loop: Loop, simulation: Simulation) -> None:
-    if obstacle := next(_obstacles(loop, simulation), None):
+    if obstacle := next(loop.obstacles(simulation), None):
         message = f"The rest of the run trains quantized, with no rounding at schedule.compensate: {obstacle}."
         warnings.warn(message, QatWarning, stacklevel=2)
         return

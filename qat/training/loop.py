@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qat import torch_private
 from qat.config import QuantConfig
 from qat.errors import QatError
+from qat.methods.layers import left_out
 from qat.quantizers import distributed
 from qat.simulation.attachment import detach
-from qat.simulation.core import simulation_of
+from qat.simulation.core import Simulation, simulation_of
 from qat.simulation.injection import Run
 from qat.simulation.inputs import run_on
 from qat.training import operations
@@ -63,6 +65,29 @@ class Loop(ABC):
         """This trainer's reasons not to round at `schedule.compensate`."""
         return ()
 
+    def obstacles(self, simulation: Simulation) -> Iterator[str]:
+        """All reasons not to round at `schedule.compensate`."""
+        schedule, methods = simulation.config.schedule, simulation.config.methods
+        is_share = schedule.compensate is not None and schedule.compensate.unit == "fraction"
+        if is_share and not self.progress().length_is_known:
+            yield "the run's length is unknown"
+        if not schedule.calibration_batches:
+            yield "schedule.calibration_batches is 0"
+        yield from self.rounding_obstacles(simulation.config)
+        if methods.distill or methods.quantized_share < 1 or methods.oscillation != "none":
+            yield "distillation, quantization noise and oscillation control act on quantized steps"
+        if any(map(torch_private.is_sharded, simulation.model.parameters())):
+            yield "FSDP has no whole weights to round"
+        for weight in left_out(simulation):
+            yield f"compensation cannot rewrite {weight.name}"
+        trained = self.trained()
+        for weight in simulation.quantizers.weights:
+            if weight.source is not None and weight.source.local() not in trained:
+                yield f"{weight.name} is not being trained, and rounding would change it"
+
+    def will_round_late(self, config: QuantConfig, simulation: Simulation) -> bool:
+        return config.schedule.compensate is not None and config.mode == "qat" and not any(self.obstacles(simulation))
+
     def warm_up(self) -> None:
         """Leave the model in float for the next batch."""
         if (simulation := simulation_of(self.model)) is not None:
@@ -75,7 +100,12 @@ class Loop(ABC):
         if simulation is not None and untrained_norms:
             detach(simulation)  # Its ranges come from statistics that the first step would overturn.
         if simulation is None or untrained_norms or not simulation.quantizers.calibrated:
-            self.calibrate(config, self.calibration_data, untrained_norms)
+            self.calibrate(
+                config,
+                self.calibration_data,
+                untrained_norms,
+                lambda new: bool(untrained_norms) or self.will_round_late(config, new),
+            )
 
     @contextmanager
     def batches(self, count: int, data: Iterable[Any] | None = None) -> Iterator[tuple[list[Any], Forward]]:
@@ -87,7 +117,13 @@ class Loop(ABC):
             batches = batches[: min(distributed.from_all_ranks(len(batches)))]
             yield batches, self.forward_for(batches)
 
-    def calibrate(self, config: QuantConfig, data: Iterable[Any] | None, untrained_norms: Sequence[Any] = ()) -> None:
+    def calibrate(
+        self,
+        config: QuantConfig,
+        data: Iterable[Any] | None,
+        untrained_norms: Sequence[Any] = (),
+        postpones: operations.Postpones | None = None,
+    ) -> None:
         """Prepare the model if it is not yet, and set its ranges. If that fails, it stays float."""
         with self.batches(config.schedule.calibration_batches, data) as (batches, forward), ExitStack() as undo:
             if not batches:
@@ -98,7 +134,7 @@ class Loop(ABC):
             if simulation_of(self.model) is None:
                 with operations.preparing(self.model, config, runs[0]) as simulation:
                     undo.callback(detach, simulation)
-            operations.calibrate(self.model, iter(runs))
+            operations.calibrate(self.model, iter(runs), postpones)
             undo.pop_all()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -18,7 +18,9 @@ from qat.errors import QatError
 from qat.fake_quantize import FakeQuantize
 from qat.intercept.recording import untouched
 from qat.methods.mixed_precision import spend_budget
+from qat.methods.rounding import rounding_of
 from qat.methods.selection import chosen_methods
+from qat.methods.transforms.calibration import calibrate_first
 from qat.report.guard import Guard
 from qat.simulation import injection
 from qat.simulation.attachment import detach
@@ -28,6 +30,8 @@ from qat.simulation.inputs import require_simulation
 from qat.torch_private import BatchNorm
 
 logger = logging.getLogger("qat")
+
+Postpones = Callable[[Simulation], bool]
 
 
 @contextmanager
@@ -44,12 +48,14 @@ def preparing(model: nn.Module, config: QuantConfig, run: Run) -> Iterator[Simul
         raise
 
 
-def calibrate(root: nn.Module, runs: Iterator[Run]) -> None:
+def calibrate(root: nn.Module, runs: Iterator[Run], postpones: Postpones | None = None) -> None:
+    """`postpones` says, once the ranges are set, whether `methods.rounding` is to leave the weights as they are."""
     own = [module for module in root.modules() if isinstance(module, FakeQuantize)]
     simulation = simulation_of(root) if own else require_simulation(root)
     kept: list[Run] = []
     if simulation is not None:
-        runs = keeping(runs, kept, math.inf if simulation.config.methods.keeps_batches else FIRST_BATCHES)
+        keeps_all = simulation.config.methods.keeps_batches or rounding_of(simulation) is not None
+        runs = keeping(runs, kept, math.inf if keeps_all else FIRST_BATCHES)
     with ExitStack() as stack:
         for quantizer in own:
             stack.enter_context(quantizer.calibrating())
@@ -60,10 +66,12 @@ def calibrate(root: nn.Module, runs: Iterator[Run]) -> None:
                     run()
         else:
             _note_untrained_norms(simulation)
-            injection.calibrate(simulation, runs if simulation.quantizers.calibrated else _starting(simulation, runs))
+            (injection.calibrate if simulation.quantizers.calibrated else calibrate_first)(simulation, runs)
             guard = Guard(simulation, kept[0] if kept else None)
             if simulation.config.methods.average_bits is not None:
                 spend_budget(simulation, kept)
+            if (rounding := rounding_of(simulation)) is not None:
+                rounding.is_postponed = postpones is not None and postpones(simulation)
             for method in simulation.methods:
                 method.after_calibration(simulation, kept)
             simulation.watch.settle(simulation.quantizers.tables)
@@ -84,14 +92,6 @@ def keeping(runs: Iterator[Run], kept: list[Run], count: float) -> Iterator[Run]
     for run in runs:
         if len(kept) < count:
             kept.append(run)
-        yield run
-
-
-def _starting(simulation: Simulation, runs: Iterator[Run]) -> Iterator[Run]:
-    """The weights may have been trained or loaded since `prepare`, so the methods start again at the first batch."""
-    for number, run in enumerate(runs):
-        if number == 0:
-            simulation.before_ranges(run)
         yield run
 
 

@@ -80,9 +80,14 @@ class PlainLoop(Loop):
         if config.methods.reestimate_batchnorm:
             count = max(count, config.methods.reestimate_batches)
         position.batches = []
-        operations.calibrate(self.model, operations.keeping(runs, position.batches, count))
+        operations.calibrate(self.model, operations.keeping(runs, position.batches, count), self._postpones)
         if position.started and not position.steps:
             self._enter()  # Only now can it tell whether the weights can be rounded late.
+
+    def _postpones(self, simulation: Simulation) -> bool:
+        """Steps in float are to come, which had better start from the float weights."""
+        rounds_late = self._may_round() and self.will_round_late(self.phases.config, simulation)
+        return rounds_late or not self.position.started
 
     def _may_round(self) -> bool:
         point = self.moments.get("compensate")

@@ -25,7 +25,8 @@ def test_the_merged_weight_is_what_is_quantized(kind):
             adapter.up.data.normal_(std=0.5)
             update = 2 / 4 * adapter.up.data @ adapter.down.data
             merged.get_submodule(path).weight.data += update.T if kind == "gpt2" else update
-    torch.testing.assert_close(logits(calibrated(model, "w4g32")), logits(calibrated(merged, "w4g32")))
+    expected = logits(calibrated(merged, "w4g32", "methods.rounding=nearest"))
+    torch.testing.assert_close(logits(calibrated(model, "w4g32")), expected)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

@@ -7,7 +7,8 @@ from torch import nn
 import qat
 from tests.llm.tiny import build, calibrated, logits
 
-ROUNDING = ("weight.observer=minmax", "weight.learned=false")
+NEAREST = "methods.rounding=nearest"
+ROUNDING = ("weight.observer=minmax", "weight.learned=false", NEAREST)
 
 
 def rounded(rows, bits, group, signed=False):
@@ -48,7 +49,7 @@ def test_a8w4g32_rounds_each_token_that_enters_a_linear_layer():
 
 
 def test_searched_signed_scales_beat_unsearched_ones_in_every_group():
-    model = calibrated(build(), "w4g32")
+    model = calibrated(build(), "w4g32", NEAREST)
     layer = model.model.layers[0].mlp.up_proj
     searched, plain = layer(torch.eye(32)).T, rounded(layer.weight, 4, 32, signed=True)
     ours, theirs = ((values - layer.weight).square().sum(1) for values in (searched, plain))

@@ -14,6 +14,7 @@ LAYERS = {
 
 def calibrated(model, x, corrects=True):
     overrides = [f"methods.correct_bias={corrects}", "weight.observer=minmax", "weight.learned=false"]
+    overrides.append("methods.rounding=nearest")
     model = qat.prepare(copy.deepcopy(model).eval(), qat.get_config("a16w4", overrides=overrides), x)
     return qat.calibrate(model, [x])
 

@@ -228,6 +228,6 @@ def test_a_lightning_module_trains_on_the_loss_alone(teacher):
 
     model = Unlabelled(lr=3e-3)
     model.net.eval()
-    settings = "weight.bits=2", "methods.distill=1", "methods.compensate=false"
+    settings = "weight.bits=2", "methods.distill=1", "methods.rounding=nearest"
     fit(model, callback("a8w4", *settings, teacher=teacher), Scores(), val=loader(8), max_epochs=5)
     assert errors[-1] < 0.6 * errors[0]

@@ -10,6 +10,7 @@ import qat
 
 # Stated in full, so that these tests do not move with the presets' tuning.
 PLAIN = [
+    "methods.rounding=nearest",
     "activation.observer=minmax",
     "activation.learned=false",
     "weight.observer=minmax",

@@ -35,7 +35,9 @@ def codes(x, scale, zero_point, spec):
 def test_eval_is_the_folded_integer_layer(precision, per_channel):
     model, x = conv_norm_relu(), torch.randn(8, 3, 10, 10)
     folded = nn.utils.fuse_conv_bn_eval(model[0], model[1])
-    found = ranges(quantize(model, x, precision, "weight.mapping=affine", per_channel=per_channel))
+    found = ranges(
+        quantize(model, x, precision, "weight.mapping=affine", "methods.rounding=nearest", per_channel=per_channel)
+    )
     source, weight, result = found["0:conv.input"], found["0.weight"], found["2:relu"]
 
     # The grid that min-max gives the folded weight, worked out here.

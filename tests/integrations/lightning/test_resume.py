@@ -176,7 +176,12 @@ def test_an_8_bit_checkpoint_in_a_4_bit_run(tmp_path):
     assert not differing(before, snapshot(model))
 
     model = Classifier(seed=1)
-    fit(model, callback("a8w4", "mode=calibrate", requantize=True), max_epochs=2, ckpt_path=path)
+    fit(
+        model,
+        callback("a8w4", "mode=calibrate", "methods.rounding=nearest", requantize=True),
+        max_epochs=2,
+        ckpt_path=path,
+    )
     assert simulation_of(model).config.name == "a8w4"
     assert torch.equal(model.net[5].weight, torch.load(path, weights_only=True)["state_dict"]["net.5.weight"])
 

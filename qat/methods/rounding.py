@@ -1,0 +1,160 @@
+"""Rounds a calibrated model's weights in place, block by block, for `methods.rounding` and `methods.compensate`."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from qat import torch_private
+from qat.errors import QatError, QatWarning
+from qat.methods.blocks import blocks_of, layer_depths, lineage
+from qat.methods.compensation import compensate
+from qat.methods.layers import Layer, layers_of, left_out
+from qat.methods.learned_rounding import learn_rounding
+from qat.methods.originals import Originals
+from qat.methods.streams import Streams
+from qat.simulation.core import Method, Simulation
+from qat.simulation.injection import Run
+
+logger = logging.getLogger("qat")
+
+FEW_BITS = 4
+_KEPT = 0.5  # of a weight's remainder
+
+
+class Rounding(Method):
+    """`methods.compensate` leaves the weights on their grids, and holds those for good. Otherwise training goes on."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        super().__init__()
+        self.tables = simulation.quantizers.tables
+        earlier = rounding_of(simulation)  # before the plan or the config changed
+        self.has_rounded: bool = earlier is not None and earlier.has_rounded
+        self.has_trained: bool = earlier is not None and earlier.has_trained  # so its weights are no float model's
+        self.has_spoken = False
+        self.is_postponed = False  # the coming calibration only sets ranges
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([*(table.is_held for table in self.tables), self.has_rounded, self.has_trained])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        held, rest = state.bool().tolist()[: len(self.tables)], state.bool().tolist()[len(self.tables) :]
+        self.has_rounded, self.has_trained = rest or (any(held), False)  # format 1 has only the first part
+        for table, is_held in zip(self.tables, held, strict=True):
+            table.is_held = is_held
+
+    def after_calibration(self, simulation: Simulation, runs: Sequence[Run]) -> None:
+        insists = simulation.config.methods.compensate
+        self.has_spoken = True
+        is_unwanted = self.has_rounded or self.has_trained or self.is_postponed
+        if any(table.is_held for table in self.tables) or (is_unwanted and not insists):
+            return
+        if any(map(torch_private.is_sharded, simulation.model.parameters())):
+            if insists:
+                raise QatError("Compensation rewrites whole weights, which FSDP lacks. Set methods.compensate=false.")
+            return logger.warning("FSDP has no whole weights to round, so they get their nearest codes.")
+        layers = layers_of(simulation)
+        if not insists and any(parameter.requires_grad for parameter in simulation.model.parameters()):
+            # What the user has frozen stays as it is: an adapter's checkpoint would not hold it.
+            layers = {quantizer: layer for quantizer, layer in layers.items() if layer.parameter.requires_grad}
+        done = {layer.quantizer for layer in _round_or_restore(simulation, list(layers.values()), runs)}
+        for table in self.tables:
+            table.is_held = any(quantizer.table is table for quantizer in done)
+        self.has_rounded |= bool(done)
+        logger.info("Compensation rounded %d of %d weights.", len(done), len(simulation.quantizers.weights))
+        if left := [quantizer.name for quantizer in left_out(simulation, done)]:
+            message = (
+                f"methods.{'compensate' if insists else 'rounding'} leaves out {len(left)} weights, such as {left[0]}. "
+                "It takes only parameters that linear layers and convolutions alone read, and that have a stored range."
+            )
+            warnings.warn(message, QatWarning, stacklevel=2) if insists else logger.info(message)
+
+    def before_step(self, simulation: Simulation) -> None:
+        if not simulation.config.methods.compensate:
+            for table in self.tables:
+                table.is_held = False
+        elif not (self.has_spoken or any(table.is_held for table in self.tables)):
+            message = "methods.compensate has rounded no weight: it acts in qat.calibrate. Call that before training."
+            warnings.warn(message, QatWarning, stacklevel=2)
+        self.has_trained = self.has_spoken = True
+
+
+def rounding_of(simulation: Simulation) -> Rounding | None:
+    return next((method for method in getattr(simulation, "methods", ()) if isinstance(method, Rounding)), None)
+
+
+def has_rounded(simulation: Simulation) -> bool:
+    """Whether calibration has rewritten the model's float weights and biases."""
+    return (rounding := rounding_of(simulation)) is not None and rounding.has_rounded
+
+
+def is_wanted(simulation: Simulation) -> bool:
+    methods = simulation.config.methods
+    has_few_bits = any(weight.spec.bits <= FEW_BITS for weight in simulation.quantizers.weights)
+    return methods.compensate or methods.rounding == "learned" or (methods.rounding == "compensated" and has_few_bits)
+
+
+@torch.no_grad()
+def _round_or_restore(simulation: Simulation, layers: list[Layer], runs: Sequence[Run]) -> list[Layer]:
+    originals, tables = Originals(), simulation.quantizers.tables
+    ranges = [(part, part.clone()) for table in tables for part in (table.scale, table.offset)]
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            return _round(Streams(simulation, runs, {layer.quantizer for layer in layers}, originals), layers)
+    except BaseException as error:
+        originals.restore()
+        for part, before in ranges:
+            part.copy_(before)
+        error.add_note(
+            "It happened while rounding the weights, which are as they were. methods.rounding=nearest skips that."
+        )
+        raise
+
+
+def _round(streams: Streams, layers: list[Layer]) -> list[Layer]:
+    simulation, done = streams.simulation, list[Layer]()
+    switches, depths = simulation.config.methods, layer_depths(simulation)
+    blocks = _by_block(streams, layers, depths) if layers else {}
+    for path in tqdm(blocks, "Rounding", unit="block", leave=False, disable=None, delay=2):
+        streams.move_to(path, is_repeated=all(len(layer.sites) > 1 for layer in blocks[path]))
+        stages: dict[int, list[Layer]] = defaultdict(list)
+        for layer in blocks[path]:
+            stages[depths[layer.sites[0].plan.node]].append(layer)
+        rounded = [layer for depth in sorted(stages) for layer in compensate(streams, stages[depth])]
+        if rounded and switches.rounding == "learned":
+            is_better = learn_rounding(streams, rounded, switches.rounding_steps)
+            logger.debug("Learned rounding has %s %s.", "improved" if is_better else "left", path or "the model")
+        streams.originals.put_away()
+        done += rounded
+    for layer in () if switches.compensate else done:
+        _add_remainders(layer)
+    return done
+
+
+def _by_block(streams: Streams, layers: list[Layer], depths: dict[str, int]) -> dict[str, list[Layer]]:
+    """In running order. A module that is too deep for a block serves for the layers that its own code runs."""
+    nodes, blocks = streams.simulation.flow.nodes, set(blocks_of(streams.simulation, streams.called()))
+    places = {key: place for place, key in enumerate(depths)}
+    found: dict[str, list[Layer]] = defaultdict(list)
+    for layer in sorted(layers, key=lambda layer: places[layer.sites[0].plan.node]):
+        paths = lineage(nodes[layer.sites[0].plan.node].path)
+        found[next(filter(blocks.__contains__, paths), paths[-1])].append(layer)
+    return found
+
+
+def _add_remainders(layer: Layer) -> None:
+    """Move each weight within its step, towards the code that is next best, so that training can tip it over."""
+    if layer.remainders is not None:
+        quantizer = layer.quantizer
+        value = quantizer.scaled(layer.weight.float())
+        below, above = quantizer.format.neighbours(
+            value + layer.remainders.to(value), *map(layer.spread, quantizer.parameters())
+        )
+        rest = layer.remainders.to(value).clamp((below - above) / 2, (above - below) / 2)
+        layer.write(value + _KEPT * rest)
