@@ -13,6 +13,7 @@ import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
+from qat.config import Spec
 from qat.errors import QatError, QatWarning
 from qat.export.failures import BadFile, first_line, root_cause
 from qat.export.file_format import Request
@@ -22,6 +23,7 @@ from qat.export.tracing import Emitter, trace
 from qat.simulation.deployed import ActivationGrid
 
 OPSET = 21  # the first with int4, int16 and blocked scales
+_FLOAT4_OPSET = 23
 OPSETS = range(13, 24)  # from the first with a scale for each channel
 _LEAST_WRITTEN = 18  # by PyTorch
 DOMAIN = "qat"
@@ -39,6 +41,7 @@ class _Markers(Emitter):
     def __init__(self, fusing: bool) -> None:
         self.fusing = fusing
         self.activations: list[tuple[ActivationGrid, str | None]] = []
+        self.float_grids: list[tuple[Spec, float | None]] = []
         self.stored: dict[Stored, int] = {}
 
     def start(self, stored: list[Stored], constants: nn.Module) -> None:
@@ -47,6 +50,14 @@ class _Markers(Emitter):
     def activation(self, x: Tensor, grid: ActivationGrid, label: str | None) -> Tensor:
         self.activations.append((grid, label))
         return _marker("Grid", (x,), len(self.activations) - 1, x.shape)
+
+    def floats(self, x: Tensor, spec: Spec, scale: float | None) -> Tensor:
+        self.float_grids.append((spec, scale))
+        return _marker("Floats", (x,), len(self.float_grids) - 1, x.shape)
+
+    @property
+    def formats(self) -> set[str]:
+        return {spec.format for spec, _ in self.float_grids} | {item.format for item in self.stored}
 
     def constant(self, stored: Stored) -> Tensor:
         return _marker("Stored", (), self.stored[stored], stored.value.shape)
@@ -68,6 +79,14 @@ class MarkedModel:
         for node, index in self._nodes("Grid"):
             yield node, *self._markers.activations[index]
 
+    def float_activations(self) -> Iterator[tuple[ir.Node, Spec, float | None]]:
+        for node, index in self._nodes("Floats"):
+            yield node, *self._markers.float_grids[index]
+
+    @property
+    def has_float4(self) -> bool:
+        return "e2m1" in self._markers.formats
+
     def stored(self) -> dict[Stored, list[ir.Node]]:
         items = list(self._markers.stored)
         found: dict[Stored, list[ir.Node]] = {}
@@ -82,7 +101,10 @@ def marked_model(request: Request, *, fusing: bool) -> MarkedModel:
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
         node.target = torch.ops.aten.view_copy.default  # the exporter's attention has other strides than PyTorch's
     program.graph_module.recompile()
-    opset = request.opset or OPSET
+    usual = _FLOAT4_OPSET if "e2m1" in markers.formats else OPSET
+    opset = request.opset or usual
+    if opset < usual and markers.formats - {"int"}:
+        raise QatError(f"These floating-point grids need opset {usual} or later, not {opset}.")
     grids = [grid for grid, _ in markers.activations] + [item for item in markers.stored if item.codes is not None]
     if opset < OPSET and any(255 < grid.qmax - grid.qmin < 2**16 for grid in grids):
         raise QatError(f"Grids of more than 8 bits need opset {OPSET} or later, not {opset}.")

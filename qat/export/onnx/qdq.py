@@ -10,10 +10,11 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from qat.backends.formats import integers_of
 from qat.config import QuantConfig
 from qat.errors import QatWarning
-from qat.export.file_format import GraphFormat, Request, Written
-from qat.export.onnx import dialects, npu, openvino, qnn, runtime
+from qat.export.file_format import GraphFormat, Request, Written, all_specs
+from qat.export.onnx import dialects, floats, npu, openvino, qnn, reference, runtime
 from qat.export.onnx.activations import Activations, drop_repeated_pairs, take_and_give_codes
 from qat.export.onnx.dialects import dialect_of
 from qat.export.onnx.graph import DOMAIN, OPSETS, marked_model, replace_node, save, tidy
@@ -30,6 +31,11 @@ _RUNTIMES = {"openvino": ("openvino", "openvino", openvino.load), "qnn": ("onnxr
 class Onnx(GraphFormat):
     runtime = "ONNX Runtime"
     opsets = OPSETS
+
+    def check(self, config: QuantConfig) -> None:
+        for part, spec in all_specs(config):
+            if spec.format not in floats.TYPES:
+                integers_of(spec, f"Beside {', '.join(floats.TYPES)}, the {part} in the {self.name} format")
 
     def has_dynamic_batch(self, config: QuantConfig) -> bool:
         return dialect_of(config).dynamic_batch
@@ -57,8 +63,15 @@ class Onnx(GraphFormat):
         if dialect.is_all_integer:
             npu.match_operands(graph, activations)
             npu.respell_masks(graph)
+        for node, spec, scale in marked.float_activations():
+            floats.write_activation(graph, node, spec, scale)
         for stored, nodes in marked.stored().items():
-            write_stored(graph, stored, nodes, config.target.weight_limit, dialect)
+            if stored.format == "int":
+                write_stored(graph, stored, nodes, config.target.weight_limit, dialect)
+            else:
+                floats.write_weight(graph, stored, nodes)
+        if marked.has_float4:
+            marked.model.metadata_props[reference.KEY] = "reference"
         if dialect.rewrites:
             _hide_patterns(graph)
         if dialect.name == "openvino":
@@ -75,7 +88,9 @@ class Onnx(GraphFormat):
 
     def load(self, path: Path) -> Runner:
         dialect, inputs, outputs = _header(path)
-        if dialect == dialects.ONNX_RUNTIME.name:
+        if reference.is_needed(path):
+            runner = reference.load(path)
+        elif dialect == dialects.ONNX_RUNTIME.name:
             runner = runtime.load(path, inputs)
         elif _is_installed(dialect):
             runner = _RUNTIMES[dialect][2](path)
@@ -89,11 +104,13 @@ class Onnx(GraphFormat):
 
     def is_timed(self, config: QuantConfig) -> bool:
         dialect = dialect_of(config)
+        if any(spec.format != "int" for _, spec in all_specs(config)):  # which only a GPU has kernels for
+            return False
         return dialect is dialects.ONNX_RUNTIME or (dialect.name == "openvino" and _is_installed(dialect.name))
 
     def layer_values(self, path: Path, inputs: list[Tensor]) -> dict[str, Tensor] | None:
         dialect = _header(path)[0]
-        return None if _is_installed(dialect) else runtime.layer_values(path, inputs)
+        return None if _is_installed(dialect) or reference.is_needed(path) else runtime.layer_values(path, inputs)
 
     def float_layers(self, path: Path, written: Written) -> tuple[str, ...]:
         return (openvino if _header(path)[0] == "openvino" else runtime).float_layers(path)
