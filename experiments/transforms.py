@@ -3,6 +3,7 @@
     python experiments/transforms.py --photos PHOTOS --sst2 SST2 --wikitext WIKITEXT
 
 The data are those of `pretrained.py`, and WIKITEXT has `valid.txt` and `test.txt`. All figures are of eval mode.
+Those on held-out training inputs are for choosing defaults.
 """
 
 from __future__ import annotations
@@ -12,114 +13,120 @@ import copy
 import time
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
-import pretrained
 import torch
 import torch.nn.functional as F
 import transformers
-from pretrained import BATCH, DEVICE, batches, divergence
-from pretrained_models import PRETRAINED, Inputs, load
+from pretrained import BATCH, CALIBRATION, DEVICE, batches, divergence
+from pretrained_models import HELD_OUT, PRETRAINED, Inputs, Task, load
 from torch import Tensor, nn
 
 import qat
 from qat.tasks.text import TextData
 
-SWITCHES = ("smooth", "clip", "rotate", "equalize", "compensate")
+SWITCHES = ("smooth", "clip", "rotate", "equalize")
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LAYERS_ONLY = [{"op": "embedding", "skip": True}, {"match": "*lm_head", "skip": True}]
+TURNS = "none,smooth,rotate,rotate+smooth"
+# Each is a model, its grids, and the methods of each row.
+STUDIES = [
+    *(f"{name}:a8w8:none,smooth,clip,smooth+clip" for name in PRETRAINED),
+    "vit:a8w8:rotate+smooth",
+    "lite0:a8w8-per-tensor:none,equalize",
+    "lite0:a8w4-per-tensor:none,equalize,gptq,equalize+gptq",
+    *(f"smollm2:{grids}:{TURNS}" for grids in ("a4w4g32", "nvfp4", "mxfp4", "w4g32")),
+]
 
 
-def per_token(bits: int) -> qat.QuantConfig:
-    rule = {"op": "linear", "input_activation": {"bits": bits, "mapping": "affine", "granularity": "token"}}
-    weight = {"bits": 4, "mapping": "symmetric", "group_size": 32, "observer": "minmax"}
-    return qat.get_config({"name": f"a{bits}w4g32", "weight": weight, "rules": [rule, *LAYERS_ONLY]})
+def config_of(grids: str) -> qat.QuantConfig:
+    if grids != "a4w4g32":
+        name = grids.removesuffix("-per-tensor")
+        return qat.get_config(name, per_channel=None if name == grids else False)
+    tokens = {"op": "linear", "input_activation": {"bits": 4, "mapping": "affine", "granularity": "token"}}
+    rules = [tokens, {"op": "embedding", "skip": True}, {"match": "*lm_head", "skip": True}]
+    weight = {"bits": 4, "mapping": "symmetric", "group_size": 32}
+    return qat.get_config({"name": grids, "weight": weight, "rules": rules})
 
 
-def variants(
-    model: nn.Module, config: qat.QuantConfig, data: list[Inputs], rows: Sequence[str]
-) -> Iterator[tuple[str, nn.Module, float]]:
-    """For each row, such as "smooth+clip": the model calibrated with just those methods, and the seconds it took."""
-    for row in rows:
-        switches = [f"methods.{key}={key in row.split('+')}" for key in SWITCHES]
-        prepared = qat.prepare(copy.deepcopy(model), qat.get_config(config, overrides=switches), data[0])
+def variants(model: nn.Module, grids: str, data: list[Inputs], rows: str) -> Iterator[tuple[str, nn.Module, str]]:
+    """For each row, such as smooth+clip: the model calibrated with just those methods, and the seconds that took."""
+    for row in rows.split(","):
+        chosen = row.split("+")
+        switches = [f"methods.{key}={key in chosen}" for key in SWITCHES]
+        switches.append(f"methods.rounding={'compensated' if 'gptq' in chosen else 'nearest'}")
+        prepared = qat.prepare(copy.deepcopy(model), qat.get_config(config_of(grids), overrides=switches), data[0])
         start = time.perf_counter()
         qat.calibrate(prepared, data)
-        yield row, prepared.eval(), time.perf_counter() - start
+        yield row, prepared.eval(), f"{time.perf_counter() - start:.1f} s"
 
 
-def classify(name: str, studies: list[tuple[qat.QuantConfig, Sequence[str]]], args: argparse.Namespace) -> None:
-    task = load(name, args)
-    data, test = batches(task.train, BATCH, args.calibration, DEVICE), batches(task.test, BATCH, args.scored, DEVICE)
+@cache
+def task_of(name: str) -> Task:
+    return load(name, args)
 
-    def logits(model: nn.Module) -> Tensor:
-        return torch.cat([model(*batch) for batch in test])
+
+def classify(name: str, grids: str, rows: str) -> Iterator[Sequence[str]]:
+    task = task_of(name)
+    data = batches(tuple(part[:-HELD_OUT] for part in task.train), BATCH, args.calibration, DEVICE)
+    held_out = tuple(part[-HELD_OUT:] for part in task.train)
+    sets = [batches(inputs, BATCH, args.scored, DEVICE) for inputs in (held_out, task.test)]
+
+    def logits(model: nn.Module) -> list[Tensor]:
+        return [torch.cat([model(*batch) for batch in each]) for each in sets]
 
     exact = logits(task.model.to(DEVICE))
-    for config, rows in studies:
-        for row, model, seconds in variants(task.model, config, data, args.rows or rows):
-            found = logits(model)
-            cells = [name, config.name, row, f"{100 * (found.argmax(1) == exact.argmax(1)).float().mean():.1f}"]
-            cells += [f"{divergence(found, exact):.4f}", f"{(found - exact).square().mean():.4f}"]
-            cells.append(f"{divergence(logits(qat.remove(model)), exact):.1e}" if row == "equalize" else "")
-            print(f"| {' | '.join(cells)} | {seconds:.1f} |", flush=True)
+    for row, model, seconds in variants(task.model, grids, data, rows):
+        held, test = zip(logits(model), exact, strict=True)
+        same = 100 * (test[0].argmax(1) == test[1].argmax(1)).float().mean()
+        scores = f"KL {divergence(*test):.4f}, same prediction {same:.1f}"
+        if row == "equalize":
+            scores += f", KL in float {divergence(logits(qat.remove(model))[1], exact[1]):.1e}"
+        yield row, f"KL {divergence(*held):.5f}, logits' MSE {F.mse_loss(*held):.4f}", scores, seconds
 
 
-def classifiers(args: argparse.Namespace) -> None:
-    print(
-        "| model | grids | methods | same prediction | KL | logits' MSE | KL in float | seconds |\n" + "|---" * 8 + "|"
-    )
-    for name in args.models:
-        studies = []
-        if "a8w8" in args.studies:
-            rows = ["none", "smooth", "clip", "smooth+clip", *["rotate", "rotate+smooth+clip"] * (name == "vit")]
-            studies.append((qat.get_config("a8w8"), rows))
-        if "relu6" in args.studies and name == "lite0":
-            for bits in (8, 4):
-                config = qat.get_config(f"a8w{bits}", per_channel=False, overrides=[f"name=a8w{bits} per tensor"])
-                studies.append((config, ["none", "equalize", *["compensate", "equalize+compensate"] * (bits == 4)]))
-        if studies:
-            classify(name, studies, args)
-
-
-def language(args: argparse.Namespace) -> None:
-    files = (str(args.wikitext / name) for name in ("valid.txt", "test.txt"))
-    text = TextData(next(files), LANGUAGE_MODEL, test=next(files), sequence_length=256, held_out=0.1)
+@cache
+def language_task() -> tuple[nn.Module, dict[str, Tensor]]:
+    train, test = (str(args.wikitext / name) for name in ("valid.txt", "test.txt"))
+    text = TextData(train, LANGUAGE_MODEL, test=test, sequence_length=256, held_out=0.1)
     text.setup()
-    scored = text.sequences["val" if args.held_out else "test"][: args.scored or 128].to(DEVICE)
-    data = batches((text.sequences["train"],), 4, min(args.calibration, 32), DEVICE)
     model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32, use_cache=False)
     model.config.tie_word_embeddings = False
     model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone())
+    return model.to(DEVICE), text.sequences
 
-    def perplexity(model: nn.Module) -> float:
-        losses = [F.cross_entropy(model(rows).logits[:, :-1].mT, rows[:, 1:]) * len(rows) for rows in scored.split(8)]
-        return float((sum(losses) / len(scored)).exp())
 
-    print("| grids | methods | perplexity | seconds |\n|---|---|---|---|")
-    print(f"| float | | {perplexity(model.to(DEVICE)):.2f} | |")
-    for name in args.grids:
-        config = per_token(int(name[1:])) if name in ("a4", "a8") else qat.get_config(name)
-        for row, prepared, seconds in variants(
-            model, config, data, args.rows or ["none", "smooth", "rotate", "rotate+smooth"]
-        ):
-            print(f"| {config.name} | {row} | {perplexity(prepared):.2f} | {seconds:.1f} |", flush=True)
+def language(name: str, grids: str, rows: str) -> Iterator[Sequence[str]]:
+    model, sequences = language_task()
+    data = batches((sequences["train"],), 8, min(args.calibration, 32), DEVICE)
+
+    def perplexity(model: nn.Module, split: str) -> str:
+        scored = sequences[split][: args.scored or 96].to(DEVICE)
+        total = sum(
+            F.cross_entropy(model(part).logits[:, :-1].flatten(0, 1), part[:, 1:].flatten(), reduction="sum")
+            for part in scored.split(16)
+        )
+        return f"perplexity {(total / scored[:, 1:].numel()).exp():.2f}"
+
+    yield "in float", perplexity(model, "val"), perplexity(model, "test"), ""
+    for row, prepared, seconds in variants(model, grids, data, rows):
+        yield row, perplexity(prepared, "val"), perplexity(prepared, "test"), seconds
 
 
 if __name__ == "__main__":
-    parser = pretrained.arguments()
-    parser.description = __doc__
-    parser.set_defaults(models=list(PRETRAINED))
-    parser.add_argument("--wikitext", type=Path)
-    parser.add_argument("--studies", nargs="+", default=["a8w8", "relu6", "language"])
-    parser.add_argument("--grids", nargs="+", default=["a4", "nvfp4", "mxfp4"], help="presets; a4 and a8 are per token")
-    parser.add_argument("--rows", nargs="+", help="such as smooth+clip, in place of each study's own")
-    parser.add_argument("--calibration", type=int, default=pretrained.CALIBRATION)
-    parser.add_argument("--scored", type=int)
-    given = parser.parse_args()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    for folder in ("--photos", "--sst2", "--wikitext"):
+        parser.add_argument(folder, type=Path, required=True)
+    parser.add_argument("--lite0-weights", type=Path, help="a state dict, in place of timm's download")
+    parser.add_argument("--studies", nargs="+", default=STUDIES, help=f"such as {STUDIES[0]}")
+    parser.add_argument("--calibration", type=int, default=CALIBRATION, help="inputs; at most 32 of the text")
+    parser.add_argument("--scored", type=int, help="inputs of each set")
+    args = parser.parse_args(namespace=argparse.Namespace(held_out=False))
     warnings.filterwarnings("ignore", ".*far from its float ones")
     torch.backends.cudnn.allow_tf32 = False
     torch.set_grad_enabled(False)
-    classifiers(given)
-    if "language" in given.studies:
-        language(given)
+    print("| model | grids | methods | held out | test | calibration |\n" + "|---" * 6 + "|")
+    for study in args.studies:
+        name, grids, rows = study.split(":")
+        for cells in (classify if name in PRETRAINED else language)(name, grids, rows):
+            print(f"| {' | '.join([name, grids, *cells])} |", flush=True)

@@ -69,6 +69,21 @@ def describe_mismatch(model: nn.Module, stored: StateDict) -> str:
     return "; ".join(group[0] + (f" (and {len(group) - 1} more)" if group[1:] else "") for group in groups if group)
 
 
+def check_ties(model: nn.Module, stored: StateDict) -> None:
+    """Of two values for one parameter, `load_state_dict` would keep the last and drop the other."""
+    firsts: dict[Tensor, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        value: Any = stored.get(name)
+        if type(value) not in (Tensor, nn.Parameter) or value.is_meta or firsts.setdefault(parameter, name) == name:
+            continue
+        first = stored[firsts[parameter]]
+        if first.shape == value.shape and not torch.equal(first.nan_to_num(), value.to(first).nan_to_num()):
+            raise QatError(
+                f"This model ties {name} to {firsts[parameter]}, but the checkpoint has different values for them. "
+                "Untie them, as they were in the model that was saved."
+            )
+
+
 def keep_old_adapters(model: nn.Module, stored: StateDict) -> None:
     """A plan of format 1 knows PEFT's modules one by one, under their own names."""
     has_peft = any(adapters.is_adapter(module) for module in model.modules())
@@ -105,6 +120,7 @@ def replace_simulations(model: nn.Module, simulations: list[Simulation]) -> None
 def load_whole(model: nn.Module, stored: StateDict, load_weights: Callable[[StateDict], Any]) -> Any:
     """Make `model` what `stored` describes, with `load_weights` doing the float part. Returns what that returns."""
     weights = float_part(stored)
+    check_ties(model, weights)
     mismatch = describe_mismatch(model, weights)
     if not mismatch:
         simulations = build_simulations(model, stored)

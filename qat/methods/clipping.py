@@ -82,7 +82,9 @@ class _Rounding(FloatPass):
 @contextmanager
 def _constant(model: nn.Module) -> Iterator[None]:
     """Autograd then keeps nothing for the weights' sake."""
-    learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    learned = [
+        parameter for parameter in model.parameters() if parameter.requires_grad and not parameter.is_inference()
+    ]
     try:
         for parameter in learned:
             parameter.requires_grad_(False)
@@ -118,6 +120,8 @@ def _measure(simulation: Simulation, searches: dict[Quantizer, _Search], run: Ru
 
 
 class Clipping(Method):
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def after_calibration(self, simulation: Simulation, runs: Sequence[Run]) -> None:
         spared = simulation.frozen_names | simulation.disabled_names
         searches = {

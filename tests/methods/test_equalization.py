@@ -125,3 +125,33 @@ def test_calibrating_again_leaves_the_weights():
     model.head.weight.data[:, 0] *= 9
     before = model.head.weight.clone()
     assert torch.equal(qat.calibrate(model, images()).head.weight, before)
+
+
+def inverted_residual():
+    """Its hidden channels differ 100-fold in size, and the last of them reaches 6."""
+    sizes = torch.cat([torch.logspace(-2.3, -0.3, 11), torch.tensor([20.0])])
+    convs = nn.Conv2d(2, 12, 1, bias=False), nn.Conv2d(12, 12, 3, groups=12, bias=False), nn.Conv2d(12, 4, 1)
+    model = nn.Sequential(convs[0], nn.BatchNorm2d(12), nn.ReLU6(), convs[1], nn.BatchNorm2d(12), nn.ReLU6(), convs[2])
+    model[1].weight.data = sizes.clone()
+    model[3].weight.data /= sizes.clamp(max=1).view(-1, 1, 1, 1)
+    return model.eval()
+
+
+def test_passes_relu6_in_the_channels_that_stay_below_six():
+    reference, (*batches, x) = inverted_residual(), images(5)
+    plain, equalized = (calibrated(copy.deepcopy(reference), c, batches) for c in (config(per_channel=False), EQUALIZE))
+    errors = [(model.eval()(x) - reference(x)).square().mean() for model in (plain, equalized)]
+    assert errors[1] < errors[0] / 2
+    assert (reference[:2](x)[:, -1] > 6).any()
+    assert equalized[1].weight[-1] == reference[1].weight[-1]
+    torch.testing.assert_close(qat.remove(equalized)(x), reference(x))
+
+
+def test_a_channel_grows_only_as_far_as_relu6_leaves_room():
+    model = nn.Sequential(nn.Linear(1, 2, bias=False), nn.ReLU6(), nn.Linear(2, 1))
+    model[0].weight.data, model[2].weight.data = torch.tensor([[1.0], [0.03]]), torch.tensor([[0.03, 1.0]])
+    x = torch.linspace(0, 60, 16)[:, None]
+    expected = model(x)
+    qat.remove(calibrated(model, EQUALIZE, [x]))
+    assert 2 * 1.8 < model[0](x)[:, 1].max() < 6
+    torch.testing.assert_close(model(x), expected)

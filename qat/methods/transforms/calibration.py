@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import torch
@@ -27,7 +27,15 @@ def _chosen(simulation: Simulation) -> str:
 
 
 class Reminder(Method):
+    """Sees to the runs that have no first calibration."""
+
     has_spoken = False
+
+    def after_calibration(self, simulation: Simulation, runs: Sequence[Run]) -> None:
+        # A model whose every grid is dynamic counts as calibrated from the start.
+        if not self.has_spoken and all(table.is_fixed for table in simulation.quantizers.tables):
+            _transform(simulation, list(runs[:FIRST_BATCHES]), _Changes(simulation.flow))
+        self.has_spoken = True
 
     def before_step(self, simulation: Simulation) -> None:
         if not (self.has_spoken or simulation.quantizers.calibrated):
