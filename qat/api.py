@@ -13,6 +13,7 @@ from qat.config import get_config
 from qat.errors import QatError
 from qat.simulation.attachment import detach
 from qat.simulation.core import simulation_of, unwrapped
+from qat.simulation.handles import tell_if_rounded
 from qat.simulation.inputs import require_simulation, run_on, runs_on
 from qat.training import operations
 from qat.training.phases import under_trainer
@@ -96,6 +97,8 @@ def step(
 
 
 def remove(model: Model) -> Model:
-    """Take the quantizers out, and return the plain float model."""
-    detach(require_simulation(model))
+    """Take the quantizers out, and return the plain float model. It warns if calibration has rounded the weights."""
+    simulation = require_simulation(model)
+    tell_if_rounded(simulation, stacklevel=2)
+    detach(simulation)
     return model

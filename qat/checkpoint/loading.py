@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -13,8 +14,9 @@ from qat.checkpoint import peft_models, pretrained, state
 from qat.checkpoint.files import Source, read
 from qat.checkpoint.models import describe_mismatch, float_part, keep_old_adapters, load_whole, plan_prefixes, renamed
 from qat.config import QuantConfig
-from qat.errors import QatError
+from qat.errors import QatError, QatWarning
 from qat.simulation.core import unwrapped
+from qat.simulation.handles import ROUNDED
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,13 +30,15 @@ def load(model: Model, source: Source, *, quantized: bool = True, strict: bool =
         source: A Lightning checkpoint or a `state_dict`: in memory, or as a torch file, a safetensors file or a
             folder: that of a sharded checkpoint, of `save_pretrained`, or of a checkpoint of transformers' Trainer.
             PEFT's adapters go into the model's own, or else are merged into its weights.
-        quantized: False takes only the float weights, as when starting again at another precision.
+        quantized: False takes only the float weights, and warns if calibration has rounded them.
         strict: Whether the names of the weights must all match, as in `load_state_dict`.
     """
     if not isinstance(model, nn.Module):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise QatError(f"qat.load takes a model first, not {given}: qat.load(MyModel(...), path).")
     stored = read(source)["state_dict"]
+    if not quantized and any(state.has_rounded(stored, prefix) for prefix in plan_prefixes(stored)):
+        warnings.warn(ROUNDED, QatWarning, stacklevel=2)
     stored = stored if quantized else float_part(stored)
     keep_old_adapters(model, stored)
     root, path = unwrapped(model), None if isinstance(source, Mapping) else Path(source).expanduser()

@@ -99,6 +99,15 @@ def is_numbered(state: Mapping[str, Tensor], prefix: str = "") -> bool:
     return _document(state[prefix + PLAN_KEY]).get("calls") is not None
 
 
+def has_rounded(state: Mapping[str, Tensor], prefix: str = "") -> bool:
+    """Whether calibration rewrote the weights that these ranges came with. It asks nothing of the plan."""
+    tensors = _tensors(state, prefix)
+    tables = {key.split(".")[1] for key in tensors if key.startswith("tables.")}
+    # Whether each table is held, and then, from format 2 on, the answer itself.
+    flags = tensors.get("methods.compensation._extra_state")
+    return flags is not None and bool(flags[: len(tables) + 1].any())
+
+
 @cache
 def _reader(kind: Any) -> Callable[[Any], Any]:
     from pydantic import TypeAdapter

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from qat import observers, tables
 from qat.config import Spec
-from qat.errors import QatError
+from qat.errors import QatError, QatWarning
 from qat.fake_quantize import FakeQuantize
 from qat.intercept import scopes
 from qat.observers.base import Observer
@@ -22,6 +24,12 @@ from qat.simulation.injection import executing
 from qat.simulation.inputs import require_simulation
 
 Values = Tensor | float
+
+ROUNDED = (
+    "Calibration has rounded this model's weights in place, so without its quantizers it is near to the original "
+    "float model, but not the same. To compare with that, or to start again from it, load the original weights."
+)
+_told: WeakSet[Simulation] = WeakSet()
 
 
 class QuantizerHandle:
@@ -249,6 +257,13 @@ def quantizers(model: nn.Module) -> Mapping[str, QuantizerHandle]:
     return Quantizers({name: QuantizerHandle(simulation, name) for name in names})
 
 
+def tell_if_rounded(simulation: Simulation, stacklevel: int) -> None:
+    """Once for each model, when the user asks for its float self."""
+    if simulation not in _told and any(getattr(method, "has_rounded", False) for method in simulation.methods):
+        warnings.warn(ROUNDED, QatWarning, stacklevel=stacklevel + 1)
+        _told.add(simulation)
+
+
 @contextmanager
 def disabled(model: nn.Module) -> Iterator[None]:
     """Inside, a prepared model or one of its submodules runs in float."""
@@ -256,6 +271,7 @@ def disabled(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         if scopes.scopes_in(model) or not own:
             simulation, names = _locate(model)
+            tell_if_rounded(simulation, stacklevel=3)
             if unwrapped(model) is simulation.model:
                 stack.enter_context(executing(simulation, lambda scope: None))
             else:
