@@ -153,7 +153,8 @@ class QuantizerHandle:
             "frozen": self.frozen,
             "disabled": not self.enabled,
         }
-        grid = f"{spec.bits} bits {spec.mapping} per {spec.granularity if quantizer.size != 1 else 'tensor'}"
+        numbers = f"{spec.bits} bits {spec.mapping}" if spec.format == "int" else spec.format
+        grid = f"{numbers} per {spec.granularity if quantizer.size != 1 or spec.dynamic else 'tensor'}"
         state = " ".join(name for name, holds in states.items() if holds)
         return [self.name, grid, _extent(self.scale), _extent(self.zero_point), state]
 

@@ -78,8 +78,8 @@ def _plan(simulation: Simulation, flow: Dataflow) -> Plan:
     known = {site.node for site in simulation.plan.sites}
     lacking = unsupported(simulation.config, flow, plan)
     if lines := _listed([f"{site.name}: {entry}" for site, entry in lacking if site.node not in known], ""):
-        message = f"The target '{simulation.config.target.name}' cannot lower these ops, so their export would fail."
-        warnings.warn(f"{message} Replace them before you train:{lines}", QatWarning, stacklevel=2)
+        message = f"The target '{simulation.config.target.name}' cannot lower these ops, or only in some forms."
+        warnings.warn(f"{message} Replace them, or export before you train:{lines}", QatWarning, stacklevel=2)
     missed = [f"{site.name}: {site.float_reason}" for site in plan.sites if not (site.intended or site.node in known)]
     if lines := _listed(missed, "; qat.report(model) lists all"):
         if simulation.config.strict:
