@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from qat.errors import QatError
 from qat.files import atomic_path
 from qat.methods import history
+from qat.methods.rounding import has_rounded
 from qat.report import coverage, findings, page, sensitivity, text, tracking
 from qat.report.bench import Bench
 from qat.report.contents import Contents
@@ -101,6 +102,7 @@ def report(
             sites=coverage.site_rows(simulation),
             floats=coverage.float_rows(simulation, unplanned),
             courses=history.courses(simulation),
+            rounded=has_rounded(simulation),
         )
         if bench is not None:
             _add_measurements(contents, bench, sensitivity_passes)

@@ -74,6 +74,7 @@ class Contents:
     sqnr_by_part: dict[str, float] = field(default_factory=dict)  # with only the weights, or activations, quantized
     histograms: dict[str, Histogram] = field(default_factory=dict)  # by quantizer, like `courses`
     courses: dict[str, Course] = field(default_factory=dict)
+    rounded: bool = False  # the float weights, with which it compares, are calibration's
 
     @property
     def trained(self) -> bool:

@@ -17,6 +17,7 @@ from qat.errors import QatError, QatWarning
 from qat.intercept import ops
 from qat.intercept.recording import untouched
 from qat.intercept.scopes import Scope
+from qat.methods.rounding import has_rounded
 from qat.planning.planner import make_plan
 from qat.quantizers import distributed
 from qat.quantizers.ranges import Quantizer
@@ -60,7 +61,7 @@ class Guard:
             return
         if self._sqnr(simulation.quantizers, measures=True) >= _MENDED_DB:
             cause = self._blame()
-        elif simulation.config.methods.compensate:
+        elif has_rounded(simulation):
             cause = "The rounded weights are at fault. Start again from the float ones, with more weight.bits."
         else:
             logger.warning("The float model gives other outputs each time, so calibration's result is not checked.")

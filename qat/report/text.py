@@ -21,6 +21,7 @@ AFTER_TRAINING = (
     "SQNR compares with the same weights in float, but training has adapted them to their grids. "
     "Judge a remedy by the metric of a new run."
 )
+AFTER_ROUNDING = "Calibration has rewritten the float weights, so SQNR leaves out most of the noise of rounding them."
 
 
 def spreadsheet_cell(value: Any) -> Any:
@@ -78,6 +79,7 @@ def summary(contents: Contents) -> str:
         parts = ", ".join(f"{part} alone {decibels(value)}" for part, value in contents.sqnr_by_part.items())
         batches = counted(contents.batches, "batch", "batches")
         lines.append(f"Output SQNR on {batches}: {decibels(contents.sqnr)}" + (f" ({parts})" if parts else ""))
+        lines += _wrap(AFTER_ROUNDING, "") if contents.rounded else []
     for number, finding in enumerate(contents.findings, 1):
         lines += ["", *_wrap(finding["message"], f"{number}. "), *_wrap(finding["fix"], "   ")]
         if finding["overrides"]:

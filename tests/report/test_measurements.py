@@ -154,3 +154,11 @@ def test_half_precision_and_empty_batches():
     model = quantized(mlp(), config("a4w8"), vectors()).bfloat16()
     report = qat.report(model, [vectors()[0].bfloat16(), torch.empty(0, 16, dtype=torch.bfloat16)])
     assert 5 < report.sqnr < 30 and row(report, "fc0:linear", "input")["levels_used"] > 10
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "compensated"])
+def test_it_says_when_its_float_weights_are_rounded_ones(rounding):
+    model, x = nn.Sequential(nn.Linear(32, 8)), torch.randn(64, 32)
+    qat.prepare(model, qat.get_config("w4g32", overrides=[f"methods.rounding={rounding}"]), (x,))
+    summary = qat.report(qat.calibrate(model, [x]), [x]).summary()
+    assert ("has rewritten the float weights" in summary) == (rounding == "compensated")
