@@ -26,6 +26,7 @@ VIEWS = {
 SPLITS = {"split", "split_with_sizes", "chunk", "unbind"}
 LAYERS = {"conv1d", "conv2d", "conv3d", "conv_transpose2d", "linear"}
 CLIPS = {"relu", "relu6", "hardtanh"}
+_PADS = ("pad", "constant_pad_nd")
 _NAMED_PADDING = {op.padding: op.default for op in (aten.conv1d, aten.conv2d, aten.conv3d)}
 
 
@@ -54,6 +55,12 @@ def drop_checks(graph: fx.Graph) -> None:
 
 def surround_with_pairs(graph: fx.Graph) -> None:
     """Give each op on quantized values its own DQ before it, and a Q after it: that is the pattern backends match."""
+    for node in graph.find_nodes(op="call_function", target=QUANTIZE):
+        pad = node.all_input_nodes[0]
+        is_zero_pad = op_name(pad) in _PADS and _keeps_grid(pad) and len(pad.users) == 1
+        if is_zero_pad and (source := pad.all_input_nodes[0]).target is not DEQUANTIZE:  # such as an input
+            with graph.inserting_before(pad):
+                pad.replace_input_with(source, pair(graph, source, node))
     for node in graph.nodes:
         mover = node.all_input_nodes[0] if node.target is operator.getitem else node
         if not (node.users and (_keeps_grid(node) if mover is node else op_name(mover) in SPLITS)):
@@ -77,7 +84,7 @@ def surround_with_pairs(graph: fx.Graph) -> None:
 
 
 def _keeps_grid(node: fx.Node) -> bool:
-    if op_name(node) not in ("pad", "constant_pad_nd"):
+    if op_name(node) not in _PADS:
         return op_name(node) in VIEWS
     call = arguments(node)
     return call.get("mode", "constant") == "constant" and not call["value"]
