@@ -36,7 +36,7 @@ from qat.files import atomic_path
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # The language presets train in float until `schedule.compensate`, which would leave nothing to time.
-QUANTIZED_THROUGHOUT = ("schedule.compensate=null",)
+QUANTIZED_THROUGHOUT = ("schedule.compensate=null", "methods.rounding=nearest")
 LEARNED = ("weight.learned=true", "activation.learned=true")
 
 Figures = dict[str, Any]

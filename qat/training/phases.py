@@ -17,6 +17,7 @@ from qat.checkpoint.position import position_of
 from qat.config import QuantConfig
 from qat.errors import QatError, QatWarning
 from qat.methods.mixed_precision import with_widths_of
+from qat.methods.rounding import rounding_of
 from qat.simulation.attachment import attach, detach
 from qat.simulation.core import Simulation, simulation_of
 from qat.simulation.injection import calibrate_eval_only
@@ -25,6 +26,7 @@ from qat.training import late_rounding, operations
 from qat.training.clock import Clock
 from qat.training.loop import Loop
 from qat.training.norms import Norms
+from qat.training.outcome import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ class Phases:
         self.started = False  # the warm-up is over
         self.rounds_late: bool | None = None  # `schedule.compensate` is still to come; None until that is known
         self.norms = Norms(config)
+        self._outcome: Outcome | None = None
         self._mid_step = False  # gradients are being accumulated
 
     def begin(self, loop: Loop) -> None:
@@ -87,6 +90,13 @@ class Phases:
             is_due = clock.is_due(schedule.compensate, now)
             if self.rounds_late is None and simulation.quantizers.calibrated:
                 self.rounds_late = late_rounding.is_ahead(loop, simulation, self.config, is_due)
+            rounding = rounding_of(simulation)
+            if (
+                rounding
+                and rounding.has_rounded
+                and not (rounding.has_trained or self._outcome or self.only_calibrates)
+            ):
+                self._outcome = Outcome(loop)
             if self.rounds_late and is_due:
                 late_rounding.round_now(loop, simulation)
                 self.rounds_late = False
@@ -113,7 +123,12 @@ class Phases:
             if not self.only_calibrates:
                 operations.step(loop.model, grad_scale)
             if self.clock.is_over(loop.progress()):
-                self.measure(loop)
+                self._finish(loop)
+
+    def _finish(self, loop: Loop) -> None:
+        self.measure(loop)
+        if self._outcome is not None:
+            self._outcome.check(loop)
 
     def measure(self, loop: Loop) -> None:
         """Bring up to date what only eval mode uses, before an evaluation or a checkpoint that counts."""
@@ -125,7 +140,7 @@ class Phases:
                     calibrate_eval_only(simulation, runs_on(loop.model, batches, forward, "The schedule"))
 
     def end(self, loop: Loop) -> None:
-        self.measure(loop)
+        self._finish(loop)
         self.release(loop.model)
         if (simulation := simulation_of(loop.model)) is not None:
             simulation.quantizers.log_nonfinite()
@@ -145,6 +160,7 @@ class Phases:
     def release(self, model: nn.Module) -> None:
         """Hand back everything that a run holds. Also for a run that has failed."""
         under_trainer.discard(model)
+        self._outcome = None
         self.norms.thaw()
         if self.started and (simulation := simulation_of(model)) is not None:
             simulation.frozen = simulation.trains_in_float = False
