@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from qat.intercept import ops
@@ -28,11 +29,12 @@ class Following(Evaluation):
         """Called after each op of the table, also if it has no site."""
 
     def viewed(self, source: Tensor, view: Tensor) -> None:
-        """Called after each op that only selects or rearranges values."""
+        """Called after each op that only selects or rearranges values, or pads them with zeros."""
 
     def __torch_function__(self, func: Any, types: Any, args: ops.Args = (), kwargs: ops.Kwargs | None = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
-        if args and isinstance(args[0], Tensor) and func in ops.VIEWS:
+        pads_on_grid = func is F.pad and not any(args[3:]) and not (kwargs or {}).get("value")
+        if args and isinstance(args[0], Tensor) and (func in ops.VIEWS or pads_on_grid):
             for part in result if isinstance(result, tuple | list) else [result]:
                 if isinstance(part, Tensor):
                     self.viewed(args[0], part)
