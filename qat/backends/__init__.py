@@ -1,5 +1,6 @@
 """The quantization arithmetic, and the backends that carry it out."""
 
+from qat.backends import k_quants as k_quants
 from qat.backends.dispatch import dequantize, quantize, quantize_dequantize
 from qat.backends.registry import add_backend as add_backend
 from qat.backends.registry import backend_name as backend_name

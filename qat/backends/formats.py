@@ -124,6 +124,10 @@ class NumberFormat:
         scale = scale.abs().clamp_(*bounds).copysign_(scale) if self.is_signed else scale.clamp(*bounds)
         return scale.to(self.scale_dtype).float() if self.scale_dtype.itemsize < 4 else scale
 
+    def storable_grid(self, scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+        """The nearest grids that it stores, for whole tensors' grids that lie between those, as averages do."""
+        return self.storable(scale) if self.scale_step else scale, offset.round()
+
     def stored_together(self, scale: Tensor) -> Tensor:
         """All the storable scales of one tensor, as a file holds them."""
         return scale

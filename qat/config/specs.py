@@ -63,6 +63,9 @@ def _fixed_by(format: str | None) -> dict[str, Any]:
     """The keys whose values follow from a number format. Integers leave them all free."""
     if format not in FORMATS:
         return {}
+    if format == "q4_k":
+        grid = {"qmin": 0, "qmax": 15, "mapping": "affine", "zero_point_shift": 0.0, "scale_dtype": "float16"}
+        return grid | {"granularity": "group", "group_size": 32, "learned": False, "dynamic": False}
     half = FORMATS[format] // 2
     fixed = {"qmin": -half, "qmax": half, "mapping": "symmetric", "zero_point_shift": 0.0, "zero_point": 0}
     return fixed | {"scale_floor": Spec.scale_floor} if format in FLOATS else fixed

@@ -62,6 +62,11 @@ def _sums_over_last_axis(node: Node, slot: int) -> bool:
 
 def weight_block(name: str, layout: Layout, spec: Spec) -> tuple[int, ...] | None:
     """The block of `layout.view` that shares one range."""
+    if spec.format == "q4_k" and (layout.input_axis != len(layout.view) - 1 or layout.view[-1] % 256):
+        raise ConfigError(
+            f"The format q4_k takes rows of a multiple of 256 inputs, and {name} has the shape {layout.shape}. "
+            "Give it only to the layers that have such rows, with a rule."
+        )
     if spec.granularity == "tensor" or not layout.output_axes:
         return None
     width = layout.view[layout.input_axis]

@@ -111,13 +111,13 @@ class RangeTable(RangeModule):
     def notice_averaging(self) -> None:
         """This waits for the device."""
         if not self.offset.is_meta:
-            is_between = self.format.scale_step > 0 and not self.scale.equal(self.format.storable(self.scale))
-            self.is_averaged = is_between or bool(self.offset.frac().any())
+            scale, offset = self.format.storable_grid(self.scale, self.offset)
+            self.is_averaged = not (scale.equal(self.scale) and offset.equal(self.offset))
 
     def undo_averaging(self) -> None:
-        self.offset.round_()
-        if self.format.scale_step:
-            self.format.make_storable(self.scale)
+        scale, offset = self.format.storable_grid(self.scale, self.offset)
+        self.scale.copy_(scale)
+        self.offset.copy_(offset)
         self.is_averaged = False
 
     def pending(self, observed: bool, learned: bool) -> list[tuple[Tensor, Reduction]]:
@@ -222,8 +222,7 @@ class Quantizer:
         found = (self.table.leaves if learning else self.table.views)[self.index]
         if not self.table.is_averaged or (learning and not self.format.scale_step):
             return found
-        scale = self.format.storable(found.scale) if self.format.scale_step else found.scale
-        return Parameters(scale, found.offset.round())
+        return Parameters(*self.format.storable_grid(*found))
 
     def block_for(self, x: Tensor) -> tuple[int, ...] | None:
         if self.plan.weight is not None or self.spec.granularity == "tensor" or self.spec.is_two_level or x.ndim == 0:
