@@ -9,7 +9,7 @@ weight:
   - {qmin: -7, qmax: 7, mappings: [symmetric, symmetric_no_clip]}
 bias: int32
 kernels: [conv, conv_transpose, linear, add, sub, mul, cat, avg_pool, max_pool, mean, interpolate, relu, relu6,
-          leaky_relu, hardswish, sigmoid, tanh, softmax]
+          leaky_relu, hardswish, hardsigmoid, silu, sigmoid, tanh, softmax]
 fuse:
   conv: &clips [relu, relu6]
   conv_transpose: *clips

@@ -115,6 +115,22 @@ def test_litert_is_in_integers_from_end_to_end(tmp_path, precision, weights):
     assert codes.dtype == torch.int8 and nets.steps(model, x, result.outputs[0].dequantize(codes), "head:linear") <= 2
 
 
+@pytest.mark.slow
+def test_litert_keeps_gates_in_integers_and_names_what_it_cannot(tmp_path):
+    class Gates(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            return F.silu(x), F.hardsigmoid(x), F.elu(x)
+
+    x = 3 * torch.randn(256, 4)
+    model = nets.calibrated(Gates(4, 4), "a8w8", x, "litert", ["placement=every_op"])
+    with pytest.warns(qat.QatWarning, match="run in float: EXP, SUB\\."):
+        result = qat.export(model, tmp_path / "net.tflite", x, integer_io=True)
+    ops = flatbuffer.ops_of(flatbuffer.parse(result.path.read_bytes()))
+    assert {op.name for op in ops if flatbuffer.is_integer(op)} >= {"LOGISTIC", "MUL", "ADD"}
+    assert result.verification.max_steps <= 1
+
+
 def test_tflite_needs_its_target():
     with pytest.raises(qat.QatError, match="target=litert"):
         check_format(qat.get_config("a8w8"), "tflite")

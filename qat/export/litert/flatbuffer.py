@@ -112,6 +112,10 @@ def is_integer(op: Op) -> bool:
     return all(tensor.type != Type.FLOAT32 for tensor in (*op.inputs, *op.outputs))
 
 
+def float_ops(model: Model) -> list[str]:
+    return sorted({op.name for op in ops_of(model) if not is_integer(op) and "QUANTIZE" not in op.name})
+
+
 def float_layers(model: Model) -> tuple[str, ...]:
     found = [op for op in ops_of(model) if op.name in _LAYERS and not is_integer(op)]
     return tuple(f"{op.name} with weights of the shape {tuple(op.inputs[1].shape)}" for op in found)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 
 import torch
 from torch import Tensor, fx, nn
 
 from qat.config import QuantConfig
-from qat.errors import QatError
+from qat.errors import QatError, QatWarning
 from qat.export.executorch import rewrites
 from qat.export.executorch.pt2 import Decomposed, ops
-from qat.export.executorch.rewrites import DEQUANTIZE, QUANTIZE
+from qat.export.executorch.rewrites import DEQUANTIZE, QUANTIZE, aten
 from qat.export.failures import explained
 from qat.export.file_format import GraphFormat, Request, Written, all_specs
 from qat.export.litert import flatbuffer, runtime
@@ -52,6 +53,7 @@ class Tflite(GraphFormat):
         rewrites.look_up_codes(traced.graph)
         rewrites.surround_with_pairs(traced.graph)
         _weights_in_float(traced.graph)
+        _gates_in_integers(traced.graph)
         with explained("litert-torch cannot convert it"):
             model = flatbuffer.parse(_convert(fx.GraphModule(traced, traced.graph), flat.example))
         flatbuffer.name_ends(model, flat.input_names, flat.output_names)
@@ -61,6 +63,9 @@ class Tflite(GraphFormat):
         flatbuffer.take_and_give_floats(model, {name for name, own in types if own.is_floating_point} - set(flat.grids))
         if any(weight.spec.bits <= 4 for weight in request.simulation.quantizers.weights):
             flatbuffer.pack_nibbles(model)
+        if request.integer_io and (left := flatbuffer.float_ops(model)):
+            message = f"{request.path.name} takes and gives integers, but these of its ops run in float"
+            warnings.warn(f"{message}: {', '.join(left)}. A chip without floats cannot run it.", QatWarning, 2)
         flatbuffer.save(model, request.path)
         return Written(save_first_state(flat, request.path), float_layers=flatbuffer.float_layers(model))
 
@@ -83,6 +88,30 @@ def _weights_in_float(graph: fx.Graph) -> None:
             quantize = QUANTIZE if node.target is DEQUANTIZE else ops.quantize_per_channel.default
             node.args = graph.call_function(quantize, (rewrites.constant(graph, values), *settings)), *settings
     graph.eliminate_dead_code()
+
+
+def _gates_in_integers(graph: fx.Graph) -> None:
+    """The converter would split SiLU and hardsigmoid into ops with no grid between them, and so run those in float."""
+
+    def rounded(value: fx.Node, scale: float, zero_point: int) -> fx.Node:
+        grid = scale, zero_point, -128, 127, torch.int8
+        return graph.call_function(DEQUANTIZE, (graph.call_function(QUANTIZE, (value, *grid)), *grid))
+
+    def number(value: float) -> fx.Node:
+        return rounded(rewrites.constant(graph, torch.tensor([value])), value / 255, -128)
+
+    for node in [node for node in graph.nodes if node.target in (aten.silu.default, aten.hardsigmoid.default)]:
+        x = node.all_input_nodes[0]
+        if x.target is not DEQUANTIZE or any(user.target is not QUANTIZE for user in node.users):
+            continue
+        with graph.inserting_before(node):
+            if node.target is aten.silu.default:
+                gate = rounded(graph.call_function(aten.sigmoid.default, (x,)), 1 / 256, -128)
+                result = graph.call_function(aten.mul.Tensor, (x, gate))
+            else:  # the grid from 0 to 6 does the clipping
+                clipped = rounded(graph.call_function(aten.add.Tensor, (x, number(3.0))), 6 / 255, -128)
+                result = graph.call_function(aten.mul.Tensor, (clipped, number(1 / 6)))
+        rewrites.replace(node, result)
 
 
 def _convert(module: nn.Module, example: list[Tensor]) -> bytes:
