@@ -24,6 +24,10 @@ qat:
 distill_only: false # QAT trains on the distillation loss, and reads no label
 teacher: {} # in place of the float model: the keys of `model` that differ, as in teacher.name=, and teacher.checkpoint=
 
+search: # widen tensors until calibration loses at most this much of the validation metric; 0.01 is a point of accuracy
+  max_loss: null
+  bits: [8, 16]
+
 capture: auto # replay the QAT step from CUDA graphs; auto does that for the built-in models on a single GPU
 
 metric: # null picks from what the module logs

@@ -14,6 +14,7 @@ from qat.fake_quantize import FakeQuantize
 from qat.intercept.registration import register_op
 from qat.report import report
 from qat.simulation.handles import disabled, quantizers
+from qat.training.search import search_precision as _search_precision
 
 if TYPE_CHECKING:
     from qat.callbacks import QuantizationAwareTraining
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 
 # The function hides the package of the same name, so it carries that package's public names.
 vars(export).update({name: getattr(import_module("qat.export"), name) for name in import_module("qat.export").__all__})
+
+# The search calibrates and reads the report, both of which build on the methods.
+vars(methods).update(search_precision=_search_precision, __all__=sorted([*methods.__all__, "search_precision"]))
 
 # Lightning takes seconds to import, and a plain loop does not need it.
 _LAZY = {

@@ -24,6 +24,7 @@ from qat.config import QuantConfig
 from qat.errors import ConfigError, QatError, QatWarning
 from qat.files import atomic_path, naming_a_full_disk
 from qat.integrations.lightning import private
+from qat.methods import widening
 from qat.simulation.core import simulation_of
 from qat.training.late_rounding import as_begun
 
@@ -208,6 +209,9 @@ def set_aside_leftovers(job: Job, start: Start | None) -> None:
 
 
 def _adopt_precision(job: Job, path: Path, stored: QuantConfig) -> None:
+    if job.settings["search"]["max_loss"] is not None and stored.name == job.precision.name + widening.SUFFIX:
+        found = stored.rules[len(job.precision.rules) :]
+        job.precision = replace(job.precision, name=stored.name, rules=(*job.precision.rules, *found))
     if "precision.schedule.compensate" not in map(key_of, job.arguments):
         job.precision = as_begun(job.precision, stored)
     job.precision = job.precision.as_begun(stored)

@@ -13,7 +13,7 @@ from lightning import LightningDataModule, LightningModule
 from omegaconf import OmegaConf
 
 import qat
-from qat.app import cache, console, exporting, preflight, results
+from qat.app import cache, console, exporting, preflight, results, searching
 from qat.app.arguments import RECORD
 from qat.app.calls import Call, replay
 from qat.app.checkpoints import damage_in, keep_narrow_model, last_or_beside, pick_up, set_aside_leftovers
@@ -53,6 +53,8 @@ def run(job: Job) -> float | None:
     if not (start and start.phase == "qat"):
         preflight.try_precision(job, module, steps[0])
     exporting.check(job, steps)
+    if searches := searching.is_asked(job) and not (start and start.phase != "float"):
+        searching.check(job, module, data)
     key = cache.job_key(job, lineage)
 
     earlier = _earlier_attempt(job, key)
@@ -72,7 +74,8 @@ def run(job: Job) -> float | None:
         _write_record(job, key)
     with open_logs(job) as logs:
         try:
-            if not Training(job, start.lineage if start else lineage, start, logs.by_phase).run(data):
+            search = partial(searching.widened, job, data, headline, steps[0]) if searches else None
+            if not Training(job, start.lineage if start else lineage, start, logs.by_phase, search).run(data):
                 return None
             return results.score(_conclude(job, data, headline, steps, logs), "final", "val")
         except BaseException:
@@ -152,8 +155,8 @@ def _conclude(job: Job, data: LightningDataModule, headline: Headline, steps: li
     if isinstance(data, ImageFolder) and data.num_classes:
         found["classes"] = data.classes  # without them, nobody could read the exported model's outputs
     simulation = simulation_of(module)
-    if job.precision.methods.average_bits is not None and simulation:
-        write_yaml(job.folder / _WIDTHS, simulation.config.to_dict())
+    if simulation and (searching.is_asked(job) or job.precision.methods.average_bits is not None):
+        write_yaml(job.folder / _WIDTHS, (job.precision if searching.is_asked(job) else simulation.config).to_dict())
         found["files"]["precision"] = _WIDTHS
     # Written before and after the two steps that can still fail.
     results.write_json(job.folder / RESULTS, found)

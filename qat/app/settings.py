@@ -20,6 +20,7 @@ _TYPES = (
     (Annotated[FiniteFloat, Field(gt=0)] | None, "a number above 0", ("float.lr", "qat.lr")),
     (Literal[True, False, 1, 0], "true or false", ("export_options.verify", "distill_only")),
     (Literal[True, False, 1, 0, "auto"], "true or false, or auto", ("capture",)),
+    (Annotated[FiniteFloat, Field(ge=0)] | None, "a number of 0 or more", ("search.max_loss",)),
     (Literal["max", "min"] | None, "max or min", ("metric.mode",)),
     (str | None, "a name or null", ("float.checkpoint", "metric.name", "export", "ckpt_path", "cache_dir")),
     (str | None, "a file or null", ("teacher.checkpoint",)),
@@ -35,7 +36,18 @@ def read_settings(cfg: DictConfig) -> dict[str, Any]:
         settings: Any = OmegaConf.to_container(cfg, resolve=True)
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    for section in ("model", "data", "trainer", "logger", "float", "qat", "metric", "export_options", "teacher"):
+    for section in (
+        "model",
+        "data",
+        "trainer",
+        "logger",
+        "float",
+        "qat",
+        "metric",
+        "export_options",
+        "teacher",
+        "search",
+    ):
         if not isinstance(settings.get(section), dict):
             raise ConfigError(f"{section} is a section: set a key in it, as in {section}.KEY=VALUE. See --help.")
     for kind, wanted, keys in _TYPES:

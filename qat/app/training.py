@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -40,6 +41,8 @@ class Training:
     lineage: str  # the key of the float model
     start: Start | None
     loggers: dict[str, Logger]  # by phase
+    # Called between the float phase and calibration, in a run of one process.
+    choose_precision: Callable[[], QuantConfig] | None = None
 
     def run(self, data: LightningDataModule) -> bool:
         """Run the phases that are left. False in processes that have no part in what follows."""
@@ -94,8 +97,10 @@ class Training:
     def _run_phases(self, data: LightningDataModule, fabric: Fabric | None = None) -> None:
         first_rank = fabric is None or fabric.is_global_zero
         for phase in self._remaining():
+            if phase == "calibrated" and self.choose_precision is not None:
+                self.job.precision = self.choose_precision()
             if phase != "float":
-                self._fit(phase, data)
+                self.fit(phase, data)
             elif self.job.trains("float"):
                 self._fit_or_reuse_float(data, fabric)
             elif first_rank:
@@ -123,14 +128,14 @@ class Training:
         with FileLock(cached.with_suffix(".lock")) if cached else nullcontext():
             found = bool(cached and is_reusable(cached, self.lineage))
             if not (fabric.broadcast(found) if fabric else found):
-                self._fit("float", data)
+                self.fit("float", data)
                 if cached:
                     cache.link(self.job.checkpoint("float"), cached)
             elif cached:
                 log.info(f"Reusing the float model {console.short_path(cached)}")
                 cache.link(cached, self.job.checkpoint("float"))
 
-    def _fit(self, phase: str, data: LightningDataModule) -> None:
+    def fit(self, phase: str, data: LightningDataModule) -> None:
         job = self.job
         log.info(_TITLES[phase] + ("" if phase == "float" else f" at {job.precision.name}"))
         resumed = self.start.path if self.start and self.start.phase == phase else None

@@ -14,32 +14,32 @@ from qat.config.methods import Methods
 _TINY = 1e-20
 
 
-def _axis(x: Tensor) -> int:
+def axis(x: Tensor) -> int:
     return 1 if x.ndim > 3 else -1
 
 
-def _width(x: Tensor) -> int:
-    return x.shape[_axis(x)] if x.ndim > 1 else 1
+def width(x: Tensor) -> int:
+    return x.shape[axis(x)] if x.ndim > 1 else 1
 
 
 def reached_by(gradient: Tensor) -> Tensor:
     """The positions that a loss depends on. It leaves out padding, and whatever only ignored labels read."""
-    return gradient.ne(0).any(_axis(gradient), keepdim=True) if gradient.ndim > 1 else gradient.ne(0)
+    return gradient.ne(0).any(axis(gradient), keepdim=True) if gradient.ndim > 1 else gradient.ne(0)
 
 
 def masked_by(mask: Tensor | None, x: Tensor) -> Tensor | None:
     """The positions of `x` that `mask` keeps, or None if its axes are not their leading ones."""
-    positions = x.shape if x.ndim == 1 else x.select(_axis(x), 0).shape
+    positions = x.shape if x.ndim == 1 else x.select(axis(x), 0).shape
     if mask is None or positions[: mask.ndim] != mask.shape:
         return None
     kept = mask.to(x.device).ne(0).view(*mask.shape, *[1] * (len(positions) - mask.ndim)).expand(positions)
-    return kept if x.ndim == 1 else kept.unsqueeze(_axis(x))
+    return kept if x.ndim == 1 else kept.unsqueeze(axis(x))
 
 
 def _mean(values: Tensor, kept: Tensor | None) -> Tensor:
     if kept is None:
         return values.mean()
-    return values.where(kept, 0).sum() / (kept.sum() * _width(values)).clamp(min=1)
+    return values.where(kept, 0).sum() / (kept.sum() * width(values)).clamp(min=1)
 
 
 def over_positions(slopes: Tensor, kept: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def over_positions(slopes: Tensor, kept: Tensor) -> Tensor:
 
 
 def _has_classes(x: Tensor, switches: Methods) -> bool:
-    return switches.distill_loss == "kl" and _width(x) > 1
+    return switches.distill_loss == "kl" and width(x) > 1
 
 
 def output_loss(student: Tensor, teacher: Tensor, kept: Tensor | None, switches: Methods) -> Tensor:
@@ -56,19 +56,21 @@ def output_loss(student: Tensor, teacher: Tensor, kept: Tensor | None, switches:
     student, teacher = _floats(student, teacher, kept)
     if not _has_classes(student, switches):
         return _mean((student - teacher).nan_to_num(0, 0, 0).square(), kept)
-    axis, temperature = _axis(student), switches.distill_temperature
-    own, theirs = ((x / temperature).log_softmax(axis) for x in (student, teacher))
+    classes, temperature = axis(student), switches.distill_temperature
+    own, theirs = ((x / temperature).log_softmax(classes) for x in (student, teacher))
     terms = theirs.exp() * (theirs - own).where(theirs.isfinite(), 0)  # a masked logit has no probability
-    return _mean(terms.sum(axis, keepdim=True), kept) * temperature**2
+    return _mean(terms.sum(classes, keepdim=True), kept) * temperature**2
 
 
 def output_slopes(student: Tensor, teacher: Tensor, switches: Methods) -> Tensor:
     """The gradient of each position's `output_loss`."""
     student, teacher = student.detach().float(), teacher.float()
     if not _has_classes(student, switches):
-        return (student - teacher).nan_to_num(0, 0, 0) * (2 / _width(student))
-    axis, temperature = _axis(student), switches.distill_temperature
-    return ((student / temperature).softmax(axis) - (teacher / temperature).softmax(axis)).nan_to_num(0) * temperature
+        return (student - teacher).nan_to_num(0, 0, 0) * (2 / width(student))
+    classes, temperature = axis(student), switches.distill_temperature
+    return ((student / temperature).softmax(classes) - (teacher / temperature).softmax(classes)).nan_to_num(
+        0
+    ) * temperature
 
 
 def block_loss(student: Tensor, teacher: Tensor, kept: Tensor | None) -> Tensor:
@@ -79,7 +81,7 @@ def block_loss(student: Tensor, teacher: Tensor, kept: Tensor | None) -> Tensor:
 
 def block_gradient(student: Tensor, teacher: Tensor, kept: Tensor) -> Tensor:
     student, teacher = student.float(), teacher.float()
-    return over_positions(student - teacher, kept) * (2 / _width(student) / _variance(teacher, kept))
+    return over_positions(student - teacher, kept) * (2 / width(student) / _variance(teacher, kept))
 
 
 def _variance(x: Tensor, kept: Tensor | None) -> Tensor:
