@@ -18,6 +18,7 @@ from qat.config import QuantConfig
 from qat.errors import ConfigError, QatError, QatWarning
 from qat.intercept.ops import Args, Kwargs
 from qat.intercept.scopes import Scope, module_path
+from qat.methods.rounding import has_rounded
 from qat.simulation.core import Method, Simulation, simulation_of, unwrapped
 from qat.simulation.injection import executing
 from qat.simulation.inputs import require_simulation
@@ -147,7 +148,7 @@ class Teacher(Method):
                 module = self._users(scope)
                 stack.enter_context(_in_eval(module))
                 return module(*args, **kwargs)
-            if self._may_be_rounded and simulation.config.methods.compensate and simulation.quantizers.calibrated:
+            if self._may_be_rounded and has_rounded(simulation):
                 self._may_be_rounded = False
                 message = (
                     "methods.distill was turned on after calibration had rounded the weights, so the teacher has the "

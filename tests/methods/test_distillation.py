@@ -130,7 +130,7 @@ def test_the_teacher_has_the_weights_from_before_rounding_and_the_basis_from_aft
         torch.manual_seed(0)
         return nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.ReLU()) for _ in range(3)), nn.Linear(8, 5))
 
-    model = calibrated(pairs(), config("methods.distill=1", "methods.compensate=true"), [X])
+    model = calibrated(pairs(), config("methods.distill=1", "methods.rounding=compensated"), [X])
     expected = F.kl_div(model.eval()(X).log_softmax(-1), pairs()(X).softmax(-1), reduction="sum") / 18
     torch.testing.assert_close(distillation_loss(model, X), expected)
 
@@ -143,10 +143,10 @@ def test_the_teacher_has_the_weights_from_before_rounding_and_the_basis_from_aft
 def test_a_teacher_that_comes_after_rounding_is_warned_of():
     model, images = Classifier(), next(iter(loader()))[0]
     model.net.eval()
-    rounded = callback("a8w4", "methods.compensate=true")
+    rounded = callback("a8w4")
     qat.calibrate(qat.prepare(model, rounded.config, images, forward=model.net), [images], forward=model.net)
     with pytest.warns(qat.QatWarning, match="teacher has the rounded ones"):
-        fit(model, callback("a8w4", "methods.compensate=true", "methods.distill=1"), max_steps=1)
+        fit(model, callback("a8w4", "methods.distill=1"), max_steps=1)
 
 
 def test_checkpointed_blocks_are_matched_or_warned_of():
