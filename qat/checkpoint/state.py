@@ -185,7 +185,6 @@ def _load_tensors(simulation: Simulation, state: Mapping[str, Tensor], prefix: s
     for table in simulation.quantizers.tables:
         # What passes have seen since the last step belongs to the state that has just been replaced.
         table.discard_pending()
-        table.offset.round_()  # an average of state_dicts has fractions
         if table.learner is not None:
             table.learner.gradient.zero_()
     simulation.quantizers.read_known()
