@@ -43,7 +43,8 @@ RATES = (5e-5, 1e-4, 2e-4, 4e-4, 8e-4)
 SEARCH_SEED, SEEDS = 0, (1, 2, 3)
 LEAST_GAIN = 0.002  # the share of the perplexity that a method must save to be worth its cost
 
-LIKE_TORCHAO = ("weight.mapping=symmetric", "methods.compensate_ranges=false")  # its scales are positive
+# Its scales are positive. Compensation is GPTQ alone.
+LIKE_TORCHAO = ("weight.mapping=symmetric", "methods.compensate_ranges=false", "methods.rounding=nearest")
 
 # Spelled out, so that the search does not depend on what the presets took from it.
 PLAIN = (
