@@ -23,6 +23,7 @@ from qat.files import atomic_path
 from qat.simulation.core import Simulation
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_FILE_TYPES = {"F32": "ALL_F32", "Q4_K": "MOSTLY_Q4_K_S"}
 _HALVES = {torch.float16: GGMLQuantizationType.F16, torch.bfloat16: GGMLQuantizationType.BF16}
 
 
@@ -64,7 +65,7 @@ class Gguf(WeightsFormat):
             writer.add_tensor(stored_name, rows.contiguous().numpy(), raw_dtype=kind)
             counts[kind.name] += network.state[name].ndim - 1
         ((usual, _),) = counts.most_common(1)
-        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if usual == "F32" else f"MOSTLY_{usual}"])
+        writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(usual, f"MOSTLY_{usual}")])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         with atomic_path(path) as scratch, closing(writer):
             writer.write_header_to_file(scratch)
@@ -87,8 +88,7 @@ def _tensors(network: Network, family: families.Family) -> Iterator[tuple[str, T
             kind = blocks.block_type(layer.quantizer.spec, name)
             if layer.site.inputs or layer.quantizer.block != (1, blocks.BLOCK):
                 raise QatError(f"GGUF holds {name} only in groups of {blocks.BLOCK}, with float inputs. Skip it.")
-            _, codes, (scale, _) = layer.codes(tensor)
-            yield name, blocks.pack(codes, scale, kind), kind
+            yield name, blocks.pack(layer, tensor, kind), kind
         elif tensor.ndim == 2 and tensor.dtype in _HALVES:
             yield name, tensor.cpu().contiguous().view(torch.uint8), _HALVES[tensor.dtype]
         else:
