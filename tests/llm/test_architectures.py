@@ -80,10 +80,24 @@ def test_a_hybrid_trains_and_ships_packed(tmp_path, kind):
     assert torch.equal(*(each.generate(tokens()[:1], max_new_tokens=3) for each in (model, loaded)))
 
 
-def test_t5_trains_and_ships_packed(tmp_path):
+def t5():
     sizes = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
-    model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=len(WORDS), **sizes))
-    batch = {"input_ids": tokens(), "labels": tokens(1)}
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=len(WORDS), **sizes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [t5, lambda: tiny("mamba")])
+def test_quantized_inputs_ship_where_transformers_reads_weights_as_it_loads(tmp_path, make):
+    batch = {"input_ids": tokens(), "labels": tokens(1), "use_cache": False}
+    model = qat.calibrate(qat.prepare(make(), "a8w4g32", batch), [batch]).eval()
+    with pytest.warns(qat.QatWarning, match="a byte for each weight"):
+        loaded, stored = reloaded(model, tmp_path)
+    assert torch.int8 in {tensor.dtype for tensor in stored.values()}
+    torch.testing.assert_close(loaded(**batch).logits, model(**batch).logits)
+
+
+def test_t5_trains_and_ships_packed(tmp_path):
+    model, batch = t5(), {"input_ids": tokens(), "labels": tokens(1)}
     qat.calibrate(qat.prepare(model, "w4g32", batch), [batch]).train()
     model(**batch).loss.backward()
     qat.step(model)

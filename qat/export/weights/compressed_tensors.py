@@ -89,6 +89,7 @@ class _Attempt(NamedTuple):
     packed: frozenset[str]
     is_tied: bool
     unpacks: bool  # as it loads, rather than in the first forward pass
+    in_bytes: bool = False  # a byte for each code, under the name `weight`, which some families read as they load
 
 
 def _save_what_loads(network: Network, folder: Path, target: Target) -> list[str]:
@@ -121,6 +122,8 @@ def _attempts(network: Network, target: Target) -> Iterator[_Attempt]:
             yield _Attempt(packed, stays_tied, False)
         if packed and not has_inputs:
             yield _Attempt(packed, stays_tied, True)
+        elif packed and all(kinds[name] == "linear" for name in packed):
+            yield _Attempt(packed, stays_tied, False, in_bytes=True)
 
 
 def _kind(network: Network, name: str) -> str | None:
@@ -144,6 +147,9 @@ def _save(network: Network, folder: Path, attempt: _Attempt) -> list[str]:
             config.tie_word_embeddings = False
         state.update({name: state[name].clone() for name in network.tied})
     schemes, notes = _quantize_state(network, state, attempt.packed)
+    if attempt.in_bytes:
+        _to_bytes(state, schemes)
+        notes.append(f"transformers loads a {network.name} with quantized inputs only at a byte for each weight.")
     if schemes or network.cache:
         blank.config.quantization_config = _quantization_config(schemes, blank)
     for name, quantizer in network.cache.items():
@@ -162,6 +168,16 @@ def _save(network: Network, folder: Path, attempt: _Attempt) -> list[str]:
         blank.generation_config = copy.deepcopy(network.model.generation_config)
     blank.save_pretrained(folder, state_dict=state)
     return notes
+
+
+def _to_bytes(state: dict[str, Tensor], schemes: dict[str, dict[str, Any]]) -> None:
+    from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+
+    for path, scheme in schemes.items():
+        if scheme["format"] == "pack-quantized" and scheme["weights"]["symmetric"]:
+            words, shape = state.pop(f"{path}.weight_packed"), torch.Size(state.pop(f"{path}.weight_shape").tolist())
+            state[f"{path}.weight"] = unpack_from_int32(words, scheme["weights"]["num_bits"], shape).contiguous()
+            scheme["format"] = "int-quantized"
 
 
 def _apart_in_servers(simulation: Simulation) -> list[str]:
