@@ -1,27 +1,31 @@
 """What smoothing, clipping, equalization through ReLU6 and rotations are worth, after calibration alone.
 
-    python experiments/transforms.py --photos PHOTOS --sst2 SST2 --wikitext WIKITEXT
+    python experiments/transforms.py --photos PHOTOS --sst2 SST2 --wikitext WIKITEXT --fashion FASHION
 
-The data are those of `pretrained.py`, and WIKITEXT has `valid.txt` and `test.txt`. All figures are of eval mode.
-Those on held-out training inputs are for choosing defaults.
+The data are those of `pretrained.py`, and WIKITEXT has `valid.txt` and `test.txt`. FASHION is the folder of
+Fashion-MNIST. All figures are of eval mode. Those on held-out training inputs are for choosing defaults.
 """
 
 from __future__ import annotations
 
 import argparse
 import copy
+import tempfile
 import time
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import accuracy_runs
 import torch
 import torch.nn.functional as F
 import transformers
 from pretrained import BATCH, CALIBRATION, DEVICE, batches, divergence
 from pretrained_models import HELD_OUT, PRETRAINED, Inputs, Task, load
 from torch import Tensor, nn
+from torchvision.models import MobileNetV2
 
 import qat
 from qat.tasks.text import TextData
@@ -35,6 +39,7 @@ STUDIES = [
     "vit:a8w8:rotate+smooth",
     "lite0:a8w8-per-tensor:none,equalize",
     "lite0:a8w4-per-tensor:none,equalize,gptq,equalize+gptq",
+    "fashion:a8w4-per-tensor:none,equalize,gptq,equalize+gptq",
     *(f"smollm2:{grids}:{TURNS}" for grids in ("a4w4g32", "nvfp4", "mxfp4", "w4g32")),
 ]
 
@@ -49,13 +54,16 @@ def config_of(grids: str) -> qat.QuantConfig:
     return qat.get_config({"name": grids, "weight": weight, "rules": rules})
 
 
+def switches(row: str) -> list[str]:
+    chosen = row.split("+")
+    rounding = "compensated" if "gptq" in chosen else "nearest"
+    return [*(f"methods.{key}={key in chosen}" for key in SWITCHES), f"methods.rounding={rounding}"]
+
+
 def variants(model: nn.Module, grids: str, data: list[Inputs], rows: str) -> Iterator[tuple[str, nn.Module, str]]:
     """For each row, such as smooth+clip: the model calibrated with just those methods, and the seconds that took."""
     for row in rows.split(","):
-        chosen = row.split("+")
-        switches = [f"methods.{key}={key in chosen}" for key in SWITCHES]
-        switches.append(f"methods.rounding={'compensated' if 'gptq' in chosen else 'nearest'}")
-        prepared = qat.prepare(copy.deepcopy(model), qat.get_config(config_of(grids), overrides=switches), data[0])
+        prepared = qat.prepare(copy.deepcopy(model), qat.get_config(config_of(grids), overrides=switches(row)), data[0])
         start = time.perf_counter()
         qat.calibrate(prepared, data)
         yield row, prepared.eval(), f"{time.perf_counter() - start:.1f} s"
@@ -113,10 +121,40 @@ def language(name: str, grids: str, rows: str) -> Iterator[Sequence[str]]:
         yield row, perplexity(prepared, "val"), perplexity(prepared, "test"), seconds
 
 
+def inverted_residuals() -> nn.Module:
+    """Five of MobileNetV2's blocks, at half their width."""
+    net = MobileNetV2(10, 0.5, [[1, 16, 1, 1], [4, 32, 2, 2], [4, 64, 2, 2]], dropout=0.0)
+    net.features[0][0] = nn.Conv2d(1, 16, 3, 2, 1, bias=False)
+    net.features[-1] = nn.Sequential(nn.Conv2d(32, 128, 1, bias=False), nn.BatchNorm2d(128), nn.ReLU6())
+    net.classifier = nn.Linear(128, 10)
+    return net
+
+
+def fashion(name: str, grids: str, rows: str) -> Iterator[Sequence[str]]:
+    """The protocol of `accuracy.py`, from one epoch in float."""
+    accuracy_runs.NETWORKS[name] = inverted_residuals
+
+    def accuracies(run: accuracy_runs.Run) -> list[str]:
+        with torch.enable_grad():
+            found = accuracy_runs.perform(replace(run, splits=("val", "test")), str(args.fashion))
+        return [f"accuracy {found['val']:.2f}", f"accuracy {found['test']:.2f}", ""]
+
+    with tempfile.TemporaryDirectory() as folder:
+        file = f"{folder}/float.safetensors"
+        yield "in float", *accuracies(accuracy_runs.Run(name, steps=55_000 // 32, lr=1e-2, save_to=file))
+        for row in rows.split(","):
+            precision = grids.removesuffix("-per-tensor")
+            overrides = (f"per_channel={precision == grids}", "weight.mapping=symmetric", *switches(row))
+            run = accuracy_runs.Run(name, file, precision, overrides)
+            yield row, *accuracies(replace(run, steps=0))
+            yield f"{row}, after {run.steps} steps", *accuracies(run)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for folder in ("--photos", "--sst2", "--wikitext"):
         parser.add_argument(folder, type=Path, required=True)
+    parser.add_argument("--fashion", type=Path, default=Path("data"), help="it is downloaded if absent")
     parser.add_argument("--lite0-weights", type=Path, help="a state dict, in place of timm's download")
     parser.add_argument("--studies", nargs="+", default=STUDIES, help=f"such as {STUDIES[0]}")
     parser.add_argument("--calibration", type=int, default=CALIBRATION, help="inputs; at most 32 of the text")
@@ -128,5 +166,5 @@ if __name__ == "__main__":
     print("| model | grids | methods | held out | test | calibration |\n" + "|---" * 6 + "|")
     for study in args.studies:
         name, grids, rows = study.split(":")
-        for cells in (classify if name in PRETRAINED else language)(name, grids, rows):
+        for cells in {"smollm2": language, "fashion": fashion}.get(name, classify)(name, grids, rows):
             print(f"| {' | '.join([name, grids, *cells])} |", flush=True)

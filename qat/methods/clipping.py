@@ -8,14 +8,17 @@ moves a projection of the outputs by about the sum of d times its gradient.
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from qat import torch_private
+from qat.intercept.ops import Args, Kwargs
 from qat.intercept.recording import untouched
 from qat.intercept.scopes import Scope
 from qat.methods.probing import relative_error
@@ -56,10 +59,33 @@ class _Search:
         return int(self.errors.argmin()) if self.errors.min() < _WORTH * self.errors[0] else 0
 
 
+_Searches = dict[Quantizer, _Search]
+
+
 class _Differentiating(FloatPass):
-    def __init__(self, searches: dict[Quantizer, _Search], anchor: Tensor, *others: object) -> None:
-        super().__init__(*others)  # type: ignore[arg-type]
-        self.searches, self.anchor = searches, anchor
+    """Shows each search its tensor and that tensor's gradient, in a backward pass to `anchor`."""
+
+    def __init__(
+        self,
+        simulation: Simulation,
+        outputs: list[Tensor],
+        scope: Scope,
+        *,
+        searches: _Searches,
+        anchor: Tensor,
+        hooks: ExitStack,
+    ) -> None:
+        super().__init__(simulation, outputs, scope)
+        self.searches, self.anchor, self.hooks = searches, anchor, hooks
+
+    def enter(self, args: Args, kwargs: Kwargs) -> None:
+        # These overrule a trainer's, which drops what a step saves when it runs for calibration.
+        self.hooks.enter_context(saved_tensors_hooks(Tensor.detach, Tensor.detach))
+
+    def leave(self, module: nn.Module, args: Args, kwargs: Kwargs, result: Any) -> Any:
+        result = super().leave(module, args, kwargs, result)
+        self.hooks.close()
+        return result
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         if quantizer not in self.searches or not (x.ndim and x.numel() and torch.is_grad_enabled()):
@@ -70,8 +96,16 @@ class _Differentiating(FloatPass):
 
 
 class _Rounding(FloatPass):
-    def __init__(self, searches: dict[Quantizer, _Search], choices: dict[Quantizer, int], *others: object) -> None:
-        super().__init__(*others)  # type: ignore[arg-type]
+    def __init__(
+        self,
+        simulation: Simulation,
+        outputs: list[Tensor],
+        scope: Scope,
+        *,
+        searches: _Searches,
+        choices: dict[Quantizer, int],
+    ) -> None:
+        super().__init__(simulation, outputs, scope)
         self.searches, self.choices = searches, choices
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
@@ -94,22 +128,19 @@ def _constant(model: nn.Module) -> Iterator[None]:
             parameter.requires_grad_(True)
 
 
-def _outputs(simulation: Simulation, run: Run, executor: partial[FloatPass]) -> list[Tensor]:
+def _outputs(simulation: Simulation, run: Run, executor: Callable[..., FloatPass], **options: Any) -> list[Tensor]:
     outputs: list[Tensor] = []
-
-    def begin(scope: Scope) -> FloatPass:
-        return executor(simulation, outputs, None, scope)
-
-    with executing(simulation, begin):
+    with executing(simulation, partial(executor, simulation, outputs, **options)):
         run()
     return [output for output in outputs if output.ndim and output.numel()]
 
 
-def _measure(simulation: Simulation, searches: dict[Quantizer, _Search], run: Run, seed: int) -> list[Tensor]:
+def _measure(simulation: Simulation, searches: _Searches, run: Run, seed: int) -> list[Tensor]:
     """Add one batch to the errors, and return its outputs in float."""
     with untouched(simulation.model, training=False), _constant(simulation.model), torch.enable_grad():
         anchor, generator = torch.zeros((), requires_grad=True), torch.Generator().manual_seed(seed)
-        outputs = _outputs(simulation, run, partial(_Differentiating, searches, anchor))
+        with ExitStack() as hooks:
+            outputs = _outputs(simulation, run, _Differentiating, searches=searches, anchor=anchor, hooks=hooks)
         parts = [x.where(x.abs() < 1e18, 0) for x in outputs if x.requires_grad]  # neither NaN nor a mask
         if not parts:
             raise RuntimeError("no output has a gradient")
@@ -138,8 +169,8 @@ class Clipping(Method):
         else:
             try:
                 exact = [_measure(simulation, searches, run, seed) for seed, run in enumerate(runs)]
-            except RuntimeError as error:  # an op without a derivative, or too little memory
-                failure = f"its backward pass failed: {str(error)[:200]}"
+            except Exception as error:  # an op without a derivative, or too little memory
+                failure = f"its backward pass failed: {repr(error)[:200]}"
         if failure := next(filter(None, distributed.from_all_ranks(failure)), None):
             logger.warning("methods.clip leaves the ranges as the observers set them, since %s.", failure)
             return
@@ -150,7 +181,8 @@ class Clipping(Method):
             total = 0.0
             for run, expected in zip(runs, exact, strict=True):
                 with untouched(simulation.model, training=False):
-                    total += relative_error(_outputs(simulation, run, partial(_Rounding, searches, choices)), expected)
+                    outputs = _outputs(simulation, run, _Rounding, searches=searches, choices=choices)
+                total += relative_error([output.detach() for output in outputs], expected)
             return sum(distributed.from_all_ranks(total))
 
         if not choices:

@@ -152,6 +152,6 @@ def test_a_channel_grows_only_as_far_as_relu6_leaves_room():
     model[0].weight.data, model[2].weight.data = torch.tensor([[1.0], [0.03]]), torch.tensor([[0.03, 1.0]])
     x = torch.linspace(0, 60, 16)[:, None]
     expected = model(x)
-    qat.remove(calibrated(model, EQUALIZE, [x]))
+    qat.remove(qat.calibrate(qat.prepare(model, EQUALIZE, x), [x], forward=torch.enable_grad()(model)))
     assert 2 * 1.8 < model[0](x)[:, 1].max() < 6
     torch.testing.assert_close(model(x), expected)

@@ -223,6 +223,42 @@ def test_training_without_calibration_says_that_they_have_not_acted():
         train(qat.prepare(nn.Sequential(nn.Linear(3, 2)), config(SMOOTH), batches[0]), batches)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::qat.QatWarning")
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_the_callback_applies_them_and_the_file_has_no_more_ops(precision, tmp_path, caplog):
+    import lightning
+    import onnx
+
+    class Task(lightning.LightningModule):
+        def __init__(self, net):
+            super().__init__()
+            self.net = net
+
+        def training_step(self, batch):
+            return F.cross_entropy(self.net(batch).mT, batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.0)
+
+    reference, x = with_large_channels(Decoder()), ids(1)[0]
+    settings = qat.get_config("a8w8", overrides=[ROTATE, SMOOTH, "methods.clip=true", "methods.correct_bias=false"])
+    task, callback = Task(copy.deepcopy(reference)), qat.QuantizationAwareTraining(settings)
+    trainer = lightning.Trainer(max_steps=2, accelerator="cpu", precision=precision, callbacks=callback, barebones=True)
+    trainer.fit(task, torch.utils.data.DataLoader(ids(4), batch_size=None))
+    assert "embed.weight" in changed(task.net, reference)
+    assert "methods.clip leaves" not in caplog.text
+    with qat.disabled(task):
+        assert noise(task.net, reference, x) < 1e-10
+    if precision == "32-true":
+        counts = []
+        for model in (task.net, calibrated(reference, "a8w8", [x])):
+            with warnings.catch_warnings(action="ignore"):  # so small a file may be slower than float
+                qat.export(model, tmp_path / "model.onnx", x)
+            counts.append(len(onnx.load(tmp_path / "model.onnx").graph.node))
+        assert counts[0] <= counts[1]
+
+
 class LateReader(nn.Module):
     def __init__(self):
         super().__init__()

@@ -28,14 +28,16 @@ _OUTPUT_DEPTH = 3  # what lies deeper in a result is a cache, which only the mod
 class FloatPass(Calibration):
     """Runs in float, passes over ops that the plan lacks, and collects what the outermost calls return."""
 
-    def __init__(self, simulation: Simulation, outputs: list[Tensor], watch: Watcher | None, scope: Scope) -> None:
+    def __init__(
+        self, simulation: Simulation, outputs: list[Tensor], scope: Scope, watch: Watcher | None = None
+    ) -> None:
         super().__init__(simulation, scope)
         self.outputs, self.watch, self.is_loss = outputs, watch, scope.is_loss
 
     def find(self, key: tuple[str, str, str], scope: Scope, op: ops.Op, operands: list[Tensor]) -> Site | None:
         site = super().find(key, scope, op, operands)
         if site is not None and self.watch is not None:
-            self.watch(site.plan.node, operands)
+            self.watch(site.plan.node, [x.detach() for x in operands])  # a training step turns gradients on
         return site
 
     def activation(self, quantizer: Any, x: Tensor) -> Tensor:
@@ -54,10 +56,10 @@ def float_outputs(simulation: Simulation, run: Run, watch: Watcher | None = None
     outputs: list[Tensor] = []
     with (
         untouched(simulation.model, training=False),
-        executing(simulation, partial(FloatPass, simulation, outputs, watch)),
+        executing(simulation, partial(FloatPass, simulation, outputs, watch=watch)),
     ):
         run()
-    return outputs
+    return [output.detach() for output in outputs]
 
 
 class Backup:
@@ -92,7 +94,7 @@ class Trial:
             return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and _address(x) in self._memory
 
         self.shapes[key] = [x.shape for x in operands]
-        self.views[key] = [x.detach() if is_view(x) else None for x in operands]
+        self.views[key] = [x if is_view(x) else None for x in operands]
         self.resolution = max(self.resolution, *(torch.finfo(x.dtype).eps for x in operands if x.is_floating_point()))
 
     def renew(self) -> None:
