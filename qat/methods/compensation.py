@@ -37,7 +37,7 @@ from qat.simulation.sites import Site
 _OF_MEAN, _OF_OWN, _FOR_WIDTH = 0.002, 0.02, 1.0
 _GPTQ_DAMPING = 0.05
 _MOVES = 64  # of single weights to other codes, in each output
-_ROWS = 2**18  # input vectors that are enough for any layer
+_ROWS, _ROWS_FOR_WIDTH = 2**15, 128  # input vectors that are enough: for any layer, and for each of its inputs
 _POSITIONS = 1024  # of a convolution in one sample; beyond that they are thinned
 _STACK_ELEMENTS = 2**24  # of the weights, or of their Gram matrices, that are rounded side by side
 _TRIALS, _TRIAL_PRODUCTS, _TRIAL_OCTAVES = 31, 2**35, (0.06, 0.6)  # of scales: their most, cost, spacing and reach
@@ -175,7 +175,7 @@ def _measure(streams: Streams, stage: list[Layer], is_gptq: bool) -> list[_Momen
                 found[layer] = found.get(layer) or _Moments(layer)
                 for seen, twin in zip(calls, chain(quantized.get(layer, ()), repeat(None)), strict=False):
                     found[layer].add(seen, twin)
-        if all(layer in found and found[layer].count >= _ROWS for layer in stage):
+        if all(layer in found and found[layer].count >= max(_ROWS, _ROWS_FOR_WIDTH * layer.width) for layer in stage):
             break
     by_rank = distributed.from_all_ranks([(layer.place, layer.groups) if layer in found else None for layer in stage])
     for layer, *places in zip(stage, *by_rank, strict=True):
