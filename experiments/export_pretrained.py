@@ -38,7 +38,7 @@ CALIBRATION = 32
 NO_WORK = re.compile(
     "quantizelinear|fakequantize|qparams|cast|convert|dim_order|to_copy|const|input|output|reorder|shape|view|squeeze"
     "|flatten|transpose|permute|expand|tile|slice|select_copy|split|gather|embedding|concat|pad|clone|alias|identity"
-    "|range|full(?!y)|scalar_tensor|^relu|^hardtanh",
+    "|alloc|range|full(?!y)|scalar_tensor|^relu|^hardtanh",
     re.IGNORECASE,
 )
 

@@ -6,6 +6,7 @@ import qat
 from qat.export import check_format
 from tests.llm import llama_cpp
 from tests.llm.llama_cpp import TEMPLATE, TEXT, needs_llama_cpp
+from tests.llm.test_presets import NEAREST
 from tests.llm.tiny import build, calibrated, tokens
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::qat.QatWarning")]
@@ -63,7 +64,7 @@ def values(tensor):
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_reads_and_predicts_as_the_simulation_does(tmp_path, name):
     model, tokenizer = pretrained(tmp_path, *MODELS[name])
-    qat.export(for_llama_cpp(model), tmp_path / "model.gguf")
+    qat.export(for_llama_cpp(model, NEAREST), tmp_path / "model.gguf")
     found, logits = llama_cpp.predict(tmp_path / "model.gguf", TEXT)
     assert found == tokenizer(TEXT).input_ids
     with torch.no_grad():
@@ -112,7 +113,7 @@ def test_pefts_adapters_are_merged(tmp_path):
 
 def test_plain_rounding_gives_the_blocks_of_the_gguf_package(tmp_path):
     model, _ = pretrained(tmp_path)
-    qat.export(for_llama_cpp(model, "weight.observer=minmax"), tmp_path / "model.gguf")
+    qat.export(for_llama_cpp(model, "weight.observer=minmax", NEAREST), tmp_path / "model.gguf")
     tensors = stored(tmp_path / "model.gguf")
     for name, layer in (
         ("blk.0.ffn_down.weight", model.model.layers[0].mlp.down_proj),

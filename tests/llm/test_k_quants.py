@@ -13,10 +13,11 @@ from qat.export import check_format
 from tests.llm import llama_cpp
 from tests.llm.llama_cpp import TEXT, needs_llama_cpp
 from tests.llm.test_gguf import for_llama_cpp, pretrained, stored, train, values
+from tests.llm.test_presets import NEAREST
 
 pytestmark = pytest.mark.filterwarnings("error::qat.QatWarning")
 
-Q4_K, NEAREST = "weight.format=q4_k", "methods.rounding=nearest"
+Q4_K = "weight.format=q4_k"
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "tie_word_embeddings": True}
 
 
