@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from qat.errors import QatWarning
+from qat.intercept import adapters
 from qat.intercept.dataflow import Node
 from qat.methods.transforms.parts import Layer, Parts
 from qat.methods.transforms.places import Junction, homogeneous, junctions
@@ -133,6 +134,9 @@ class Equalization(Method):
     def before_ranges(self, simulation: Simulation, run: Run) -> None:
         if not _has_work(simulation):
             return
+        if any(map(adapters.is_adapter, simulation.model.modules())):
+            message = "Equalization leaves out a model with PEFT's adapters, whose checkpoints hold no other weights."
+            return warnings.warn(message, QatWarning, stacklevel=2)
         derived = [
             quantizer.name
             for site in simulation.sites.all

@@ -259,6 +259,16 @@ def test_the_callback_applies_them_and_the_file_has_no_more_ops(precision, tmp_p
         assert counts[0] <= counts[1]
 
 
+def test_a_calibration_that_fails_leaves_the_weights():
+    reference = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
+    reference[0].weight.data[0], x = 30, torch.randn(16, 8)
+    model = qat.prepare(copy.deepcopy(reference), config(SMOOTH, "methods.equalize=true", per_channel=False), x)
+    before = copy.deepcopy(model)
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        qat.calibrate(model, [*[x] * 4, x[:, :3]])
+    assert not changed(model, before)
+
+
 class LateReader(nn.Module):
     def __init__(self):
         super().__init__()
@@ -319,6 +329,8 @@ def test_the_weights_under_adapters_stay():
 
     model = peft.get_peft_model(tiny.build(), peft.LoraConfig(r=2, target_modules=["q_proj"]))
     reference = copy.deepcopy(model)
-    with pytest.warns(qat.QatWarning, match="goes without methods.rotate and methods.smooth, since PEFT"):
-        tiny.calibrated(model, "a8w8", ROTATE, SMOOTH)
+    with pytest.warns(qat.QatWarning, match="PEFT") as said:
+        tiny.calibrated(model, "a8w8", ROTATE, SMOOTH, "methods.equalize=true", "per_channel=false")
+    for words in ("goes without methods.rotate and methods.smooth", "Equalization leaves out"):
+        assert any(words in str(each.message) for each in said)
     assert not changed(model, reference)

@@ -11,10 +11,11 @@ import torch
 from qat import torch_private
 from qat.errors import QatWarning
 from qat.intercept import adapters
-from qat.intercept.dataflow import Dataflow
+from qat.intercept.dataflow import PARAMETER, Dataflow
 from qat.methods import equalization
 from qat.methods.transforms import rotation, smoothing
 from qat.methods.transforms.parts import Parts
+from qat.methods.transforms.places import Junction
 from qat.methods.transforms.trial import Backup, Trial
 from qat.quantizers import distributed
 from qat.simulation import injection
@@ -50,19 +51,14 @@ class _Changes:
     def __init__(self, flow: Dataflow) -> None:
         self.flow = flow
         self.nodes: set[str] = set()
-        self.backups: list[Backup] = []
+        self.backup = Backup(())
 
-    def expect(self, places: list[rotation.Stream] | list[smoothing.Junction]) -> None:
-        self.backups.append(Backup(tensor for place in places for tensor in place.tensors))
+    def note(self, places: Sequence[rotation.Stream | Junction]) -> None:
         self.nodes.update(*(place.nodes for place in places))
-
-    def undo(self) -> None:
-        while self.backups:
-            self.backups.pop().restore()
 
     def intruder(self, flow: Dataflow) -> str | None:
         """An op that reads those channels or weights, or feeds those ops, and was not seen to before."""
-        weights = {source for key in self.nodes for source in self.flow.sources(key) if source.startswith("#param")}
+        weights = {source for key in self.nodes for source in self.flow.sources(key) if source.startswith(PARAMETER)}
         for key in flow.nodes if self.nodes else ():
             added = set(flow.sources(key)) - set(self.flow.sources(key))
             if added and (key in self.nodes or added & (self.nodes | weights)):
@@ -86,21 +82,21 @@ def _transform(simulation: Simulation, first: list[Run], changes: _Changes) -> N
         if _chosen(simulation):
             simulation.warn(f"This calibration goes without {_chosen(simulation)}, since {obstacle}.")
         return
+    changes.backup = Backup(simulation.model.parameters())
     parts, switches = Parts(Trial(simulation, first[0])), simulation.config.methods
     if switches.rotate:
         streams, values = rotation.find(parts)
-        changes.expect(streams)
-        changes.expect(values)
+        changes.note([*streams, *values])
         rotation.rotate(parts, streams, values)
     if equalization.needs_data(simulation):
         parts.trial.renew()
         found = equalization.find(parts, first)
-        changes.expect(found)
+        changes.note(found)
         equalization.balance(found)
     if switches.smooth:
         parts.trial.renew()
         found = smoothing.find(parts)
-        changes.expect(found)
+        changes.note(found)
         smoothing.smooth(parts, found, first)
 
 
@@ -121,10 +117,10 @@ def calibrate_first(simulation: Simulation, runs: Iterator[Run]) -> None:
     try:
         injection.calibrate(simulation, starting(runs, transforms))
     except BaseException:
-        changes.undo()
+        changes.backup.restore()
         raise
     if key := changes.intruder(simulation.flow):
-        changes.undo()
+        changes.backup.restore()
         injection.calibrate(simulation, starting(iter(list(first)), False))
         name = next(site.name for site in simulation.plan.sites if site.node == key)
         simulation.warn(

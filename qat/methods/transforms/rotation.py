@@ -68,8 +68,8 @@ class Stream:
 
     @property
     def tensors(self) -> list[Tensor]:
-        readers = [layer for layers in self.norms.values() for layer in layers]
-        return [*(tensor for tensor, _ in self.axes), *(t for part in (*self.norms, *readers) for t in part.tensors)]
+        parts: list[Norm | Layer] = [*self.norms, *(layer for layers in self.norms.values() for layer in layers)]
+        return [*(tensor for tensor, _ in self.axes), *(t for part in parts for t in part.tensors)]
 
     def rotate(self) -> None:
         tensor, axis = self.axes[0]

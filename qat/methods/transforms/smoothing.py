@@ -119,7 +119,8 @@ def _best_factors(junction: Junction, readers: list[_Reader]) -> Tensor:
     logarithms += [strength * peaks - (1 - strength) * weights for strength in _STRENGTHS[1:]]
     # The layers keep their size, which the learning rate suits.
     candidates = torch.stack([(each - each.mean()).nan_to_num(0.0).exp() for each in logarithms])
-    errors = torch.stack([sum(reader.error(junction.spread(each)) for reader in readers) for each in candidates])
+    errors = torch.stack([reader.error(junction.spread(each)) for each in candidates for reader in readers])
+    errors = errors.view(len(candidates), -1).sum(1)
     errors[0] *= _WORTH
     return candidates[errors.nan_to_num(torch.inf).argmin()]
 

@@ -82,19 +82,14 @@ class Trial:
         self.shapes: dict[str, list[torch.Size]] = {}  # of each node's operands
         self.views: dict[str, list[Tensor | None]] = {}  # those of its operands that lie in a parameter
         self.resolution = 0.0  # of the coarsest type that any op reads
-        self._memory = {
-            p.untyped_storage().data_ptr() for p in simulation.model.parameters() if type(p) is nn.Parameter
-        }
+        self._memory = set(map(_address, simulation.model.parameters())) - {None}
         self.before = float_outputs(simulation, run, self._note)
         for key in self.shapes.keys() - set.intersection(*distributed.from_all_ranks(set(self.shapes))):
             del self.shapes[key], self.views[key]
 
     def _note(self, key: str, operands: list[Tensor]) -> None:
-        def is_view(x: Tensor) -> bool:
-            return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and _address(x) in self._memory
-
         self.shapes[key] = [x.shape for x in operands]
-        self.views[key] = [x if is_view(x) else None for x in operands]
+        self.views[key] = [x if _address(x) in self._memory else None for x in operands]
         self.resolution = max(self.resolution, *(torch.finfo(x.dtype).eps for x in operands if x.is_floating_point()))
 
     def renew(self) -> None:
@@ -126,5 +121,6 @@ class Trial:
         return self.passing(junctions[:half]) + self.passing(junctions[half:]) if half else []
 
 
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+def _address(tensor: Tensor) -> int | None:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else None
