@@ -30,7 +30,9 @@ import qat
 from qat.export import load_runner
 from qat.export.speed import median_seconds
 
-BATCH, CALIBRATION, RATE = 32, 512, 2e-5
+BATCH, CALIBRATION = 32, 512
+RATES = {"resnet18": 2e-5, "lite0": 2e-5, "distilbert": 2e-6, "vit": 2e-6}  # chosen with --held-out
+DISTIL = ("methods.distill=1", "methods.distill_blocks=10")
 FEW_BITS = {"resnet18": "a8w4", "distilbert": "w4g32"}
 TRANSFORMERS = ("distilbert", "vit")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -58,18 +60,17 @@ def calibrated(precision: str, name: str, task: Task, path: Path, args: argparse
 
 
 class Distillation(lightning.LightningModule):
-    """Trains on the float model's predictions, with dropout off and BatchNorm's statistics fixed."""
+    """Trains on the float model's predictions and blocks, with dropout off and BatchNorm's statistics fixed."""
 
-    def __init__(self, task: Task, steps: int) -> None:
+    def __init__(self, task: Task, steps: int, rate: float) -> None:
         super().__init__()
-        self.net, self.steps = copy.deepcopy(task.model), steps
-        self.teacher = copy.deepcopy(task.model).requires_grad_(False)
+        self.net, self.steps, self.rate = copy.deepcopy(task.model), steps, rate
 
     def training_step(self, batch: Inputs) -> Tensor:
-        return divergence(self.net(*batch), self.teacher(*batch))
+        return qat.methods.distillation_loss(self.net, tuple(batch))
 
     def configure_optimizers(self) -> dict:
-        optimizer = torch.optim.Adam(self.net.parameters(), RATE)
+        optimizer = torch.optim.Adam(self.net.parameters(), self.rate)
         decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
 
@@ -88,9 +89,12 @@ class Shuffled:
 
 
 def trained(name: str, task: Task, path: Path, args: argparse.Namespace) -> None:
-    module, config = Distillation(task, args.steps), qat.get_config("a8w8", overrides=args.set)
+    module, config = (
+        Distillation(task, args.steps, args.rate or RATES[name]),
+        qat.get_config("a8w8", overrides=[*DISTIL, *args.set]),
+    )
     data = batches(task.train, BATCH, CALIBRATION)
-    callback = qat.QuantizationAwareTraining(config, include="net", calibration_data=data)
+    callback = qat.QuantizationAwareTraining(config, calibration_data=data)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     trainer = lightning.Trainer(max_steps=args.steps, devices=1, callbacks=[callback], **quiet)
     trainer.fit(module, Shuffled(task, args.steps))
@@ -206,6 +210,7 @@ def arguments() -> argparse.ArgumentParser:
     parser.add_argument("--lite0-weights", type=Path, help="a state dict, in place of timm's download")
     parser.add_argument("--models", nargs="+", default=[*PRETRAINED, *TIMED_ONLY], choices=[*PRETRAINED, *TIMED_ONLY])
     parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--rate", type=float, help="Adam's, in place of each model's own")
     parser.add_argument(
         "--held-out", action="store_true", help="score on training inputs set aside, to choose settings"
     )
