@@ -167,7 +167,7 @@ def _measure(streams: Streams, stage: list[Layer], is_gptq: bool) -> list[_Momen
 
     found: dict[Layer, _Moments] = {}
     for pair in streams.pairs:
-        with streams.originals.in_place(only_recent=True):
+        with streams.originals.in_place(streams.originals.recent):
             exact = inputs_of(pair.exact, False)
         quantized = {} if is_gptq else inputs_of(pair.quantized, True)
         with torch.autocast(streams.simulation.quantizers.device.type, enabled=False):
@@ -229,7 +229,7 @@ def _rewrite(streams: Streams, stack: list[_Moments], is_gptq: bool) -> None:
         before = layer.weight.to(torch.float32, copy=True)
         layer.write(values)
         layer.set_scales(scales)
-        layer.remainders = rest.to("cpu", torch.bfloat16)
+        layer.remainders = rest
         if layer.bias is not None:
             layer.shift(moments.e + moments.x.mT @ layer.by_input(before - layer.weight))
         for tensor in (*written, layer.quantizer.parameters().scale):

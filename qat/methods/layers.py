@@ -24,7 +24,7 @@ class Layer:
     bias: Tensor | None  # that this layer alone adds, or the mean that its folded BatchNorm takes off
     place: tuple[tuple[int, ...], int] | None = None  # the weight's strides and offset, once a pass has read it
     groups: int = 1
-    remainders: Tensor | None = None  # in the host's memory
+    remainders: Tensor | None = None  # how far each weight would move if it alone could leave the grid
 
     @property
     def weight(self) -> Tensor:
@@ -60,6 +60,19 @@ class Layer:
     def as_weight(self, by_input: Tensor) -> Tensor:
         shape = torch.empty(self.quantizer.shape, device="meta").movedim(self._axis, 0).shape
         return by_input.mT.reshape(shape).movedim(0, self._axis)
+
+    def values(self) -> Tensor:
+        """The weight on its grid, in the tensor that the ranges cover. Stored in 16 bits, it only lies near that."""
+        quantizer = self.quantizer
+        return quantizer.format.reference(
+            quantizer.scaled(self.weight.float()), *quantizer.parameters(), quantizer.block
+        )
+
+    def next_values(self, sides: Tensor) -> Tensor:
+        """The neighbours of `values` on these sides."""
+        scale, offset = map(self.spread, self.quantizer.parameters())
+        nudged = self.values() + (scale / 1024).copysign(sides)
+        return torch.where(sides.signbit(), *self.quantizer.format.neighbours(nudged, scale, offset))
 
     def write(self, scaled: Tensor) -> None:
         """Store values of the tensor that the ranges cover."""

@@ -41,12 +41,9 @@ class _Variables:
         for layer in layers:
             quantizer, weight = layer.quantizer, layer.weight.float()
             assert layer.remainders is not None
-            scale, offset = map(layer.spread, quantizer.parameters())
-            value, rest = quantizer.scaled(weight), layer.remainders.to(weight)
-            # A little to the side of the remainder, so that the code itself is one of the two neighbours.
-            below, above = quantizer.format.neighbours(value + (scale / 1024).copysign(rest), scale, offset)
-            next_best = torch.where(rest.signbit(), below, above)
-            own.append(weight.flatten())
+            value, rest = layer.values(), layer.remainders
+            next_best = layer.next_values(rest)
+            own.append(quantizer.unscaled(value, weight).flatten())
             other.append(quantizer.unscaled(next_best, weight).flatten())
             shares.append((rest / (next_best - value)).nan_to_num(0, 0, 0).clamp(0, 0.5).flatten())
         self.sizes = [len(part) for part in own]
@@ -89,7 +86,6 @@ class _Variables:
             layer = self.layers[quantizer]
             self._store_scale(quantizer)
             layer.write(quantizer.format.reference(quantizer.scaled(weight), *quantizer.parameters(), quantizer.block))
-            layer.remainders = None
             if quantizer in self.units:
                 layer.shift(self.shifts[quantizer] * self.units[quantizer])
         for activation in self.log_scales.keys() - self.layers.keys():
@@ -146,7 +142,7 @@ def learn_rounding(streams: Streams, layers: list[Layer], steps: int) -> bool:
     """Says whether the block came closer to float than it was. If not, it stays as it was."""
     simulation = streams.simulation
     with untouched(simulation.model, training=False):
-        with streams.originals.in_place(only_recent=True):
+        with streams.originals.in_place(streams.originals.recent):
             wanted = [_floats(streams.results(pair.exact, False)) for pair in streams.pairs]
         given = [_floats(streams.results(pair.quantized, True)) for pair in streams.pairs[:1]]
         usable = bool(given) and len(given[0]) == len(wanted[0]) and all(map(correspond, wanted[0], given[0]))

@@ -14,24 +14,24 @@ class Originals:
 
     def __init__(self) -> None:
         self._values: dict[Tensor, Tensor] = {}
-        self._recent: list[Tensor] = []
+        self.recent: list[Tensor] = []
 
     def keep(self, tensors: Iterable[Tensor]) -> None:
         """Call it before changing them."""
         for tensor in tensors:
             if tensor not in self._values:
                 self._values[tensor] = tensor.detach().clone()
-                self._recent.append(tensor)
+                self.recent.append(tensor)
 
     def put_away(self) -> None:
-        for tensor in self._recent:
+        for tensor in self.recent:
             self._values[tensor] = self._values[tensor].cpu()
-        self._recent = []
+        self.recent = []
 
     @contextmanager
-    def in_place(self, only_recent: bool = False) -> Iterator[None]:
-        """The tensors have their original values inside."""
-        tensors = list(self._recent if only_recent else self._values)
+    def in_place(self, tensors: Iterable[Tensor] | None = None) -> Iterator[None]:
+        """Inside, these tensors have their original values; by default, all have."""
+        tensors = list(self._values if tensors is None else tensors)
         self._exchange(tensors)
         try:
             yield
@@ -40,7 +40,7 @@ class Originals:
 
     def restore(self) -> None:
         self._exchange(self._values)
-        self._values, self._recent = {}, []
+        self._values, self.recent = {}, []
 
     @torch.no_grad()
     def _exchange(self, tensors: Iterable[Tensor]) -> None:

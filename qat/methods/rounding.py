@@ -25,7 +25,7 @@ from qat.simulation.injection import Run
 logger = logging.getLogger("qat")
 
 FEW_BITS = 4
-_KEPT = 0.5  # of a weight's remainder
+_KEPT = 0.4  # of the way to the next code
 
 
 class Rounding(Method):
@@ -130,10 +130,14 @@ def _round(streams: Streams, layers: list[Layer]) -> list[Layer]:
         if rounded and switches.rounding == "learned":
             is_better = learn_rounding(streams, rounded, switches.rounding_steps)
             logger.debug("Learned rounding has %s %s.", "improved" if is_better else "left", path or "the model")
+        for layer in rounded:
+            layer.remainders = None
         streams.originals.put_away()
         done += rounded
     for layer in () if switches.compensate else done:
-        _add_remainders(layer)
+        with streams.originals.in_place([layer.parameter]):
+            original = layer.weight.clone()
+        _keep_remainder(layer, original)
     return done
 
 
@@ -148,13 +152,8 @@ def _by_block(streams: Streams, layers: list[Layer], depths: dict[str, int]) -> 
     return found
 
 
-def _add_remainders(layer: Layer) -> None:
-    """Move each weight within its step, towards the code that is next best, so that training can tip it over."""
-    if layer.remainders is not None:
-        quantizer = layer.quantizer
-        value = quantizer.scaled(layer.weight.float())
-        below, above = quantizer.format.neighbours(
-            value + layer.remainders.to(value), *map(layer.spread, quantizer.parameters())
-        )
-        rest = layer.remainders.to(value).clamp((below - above) / 2, (above - below) / 2)
-        layer.write(value + _KEPT * rest)
+def _keep_remainder(layer: Layer, original: Tensor) -> None:
+    """Move each weight back towards its float value, as far as it safely keeps its code. Training goes on from there."""
+    value = layer.values()
+    rest = layer.quantizer.scaled(original.float()) - value
+    layer.write(value + rest.abs().minimum(_KEPT * (layer.next_values(rest) - value).abs()).copysign(rest))

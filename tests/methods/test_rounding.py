@@ -337,6 +337,18 @@ def test_few_bits_are_rounded_well_by_default(precision):
     assert is_rounded(qat.load(mlp(32, 32, 8), ours.state_dict()))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_weight_keeps_its_code_and_lies_as_near_to_its_float_value_as_that_allows(dtype):
+    plain, batches = mlp(32, 8).to(dtype), [x.to(dtype) for x in correlated(64, 32)]
+    settings = [qat.get_config("w4g32", overrides=f"methods.compensate={on}") for on in (False, True)]
+    kept, on_grid = (calibrated(copy.deepcopy(plain), each, batches).eval() for each in settings)
+    assert torch.equal(kept(batches[0]), on_grid(batches[0]))
+    step, value = scales(kept)["0.weight"], on_grid[0].weight.float()
+    low, high = (value / step + side for side in (-0.4, 0.4))
+    expected = (plain[0].weight / step).clamp(low, high).clamp(-8, 7)
+    torch.testing.assert_close(kept[0].weight / step, expected, atol=0.07, rtol=0)
+
+
 def test_eight_bits_a_frozen_layer_and_a_trained_model_keep_their_weights():
     batches = images()
     wide, frozen, trained = Residual(), Residual(), train(qat.prepare(Residual(), "a8w4", batches[0]), batches)
