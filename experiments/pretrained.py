@@ -1,5 +1,7 @@
 """Pretrained models at default settings, measured on their files in ONNX Runtime, beside two other tools.
 
+A second table has them at 4 bits, in the simulation.
+
     python experiments/pretrained.py --photos PHOTOS --sst2 SST2
 
 PHOTOS has the folders `train` and `test`, where a test photo's name is its ImageNet class. SST2 has `train.tsv` and
@@ -9,10 +11,9 @@ PHOTOS has the folders `train` and `test`, where a test photo's name is its Imag
 from __future__ import annotations
 
 import argparse
-import copy
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -20,28 +21,21 @@ from pathlib import Path
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", NNCF_CI="1")  # no telemetry
 
-import lightning
+import pretrained_few_bits
 import torch
-import torch.nn.functional as F
 from pretrained_models import PRETRAINED, TIMED_ONLY, Inputs, Task, load
+from pretrained_runs import BATCH, CALIBRATION, DEVICE, DISTIL, batches, calibrate, distil, divergence
 from torch import Tensor
 
 import qat
 from qat.export import load_runner
 from qat.export.speed import median_seconds
 
-BATCH, CALIBRATION = 32, 512
 RATES = {"resnet18": 2e-5, "lite0": 2e-5, "distilbert": 2e-6, "vit": 2e-6}  # chosen with --held-out
-DISTIL = ("methods.distill=1", "methods.distill_blocks=10")
 FEW_BITS = {"resnet18": "a8w4", "distilbert": "w4g32"}
 TRANSFORMERS = ("distilbert", "vit")
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 Maker = Callable[[str, Task, Path, argparse.Namespace], None]
-
-
-def batches(inputs: Inputs, size: int, count: int | None = None, device: str = "cpu") -> list[Inputs]:
-    return list(zip(*(part[:count].to(device).split(size) for part in inputs), strict=True))
 
 
 def example(task: Task, size: int = 2) -> Inputs:
@@ -54,51 +48,12 @@ def in_float(name: str, task: Task, path: Path, args: argparse.Namespace) -> Non
 
 
 def calibrated(precision: str, name: str, task: Task, path: Path, args: argparse.Namespace) -> None:
-    data = batches(task.train, BATCH, CALIBRATION, DEVICE)
-    model = qat.prepare(copy.deepcopy(task.model).to(DEVICE), qat.get_config(precision, overrides=args.set), data[0])
-    qat.export(qat.calibrate(model, data), path, example(task))
-
-
-class Distillation(lightning.LightningModule):
-    """Trains on the float model's predictions and blocks, with dropout off and BatchNorm's statistics fixed."""
-
-    def __init__(self, task: Task, steps: int, rate: float) -> None:
-        super().__init__()
-        self.net, self.steps, self.rate = copy.deepcopy(task.model), steps, rate
-
-    def training_step(self, batch: Inputs) -> Tensor:
-        return qat.methods.distillation_loss(self.net, tuple(batch))
-
-    def configure_optimizers(self) -> dict:
-        optimizer = torch.optim.Adam(self.net.parameters(), self.rate)
-        decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
-
-
-class Shuffled:
-    def __init__(self, task: Task, steps: int) -> None:
-        self.inputs, self.augment, self.steps = [part.to(DEVICE) for part in task.train], task.augment, steps
-
-    def __len__(self) -> int:
-        return self.steps
-
-    def __iter__(self) -> Iterator[Inputs]:
-        for _ in range(self.steps):
-            rows = torch.randperm(len(self.inputs[0]))[:BATCH]
-            yield self.augment(tuple(part[rows] for part in self.inputs))
+    qat.export(calibrate(task, qat.get_config(precision, overrides=args.set)), path, example(task))
 
 
 def trained(name: str, task: Task, path: Path, args: argparse.Namespace) -> None:
-    module, config = (
-        Distillation(task, args.steps, args.rate or RATES[name]),
-        qat.get_config("a8w8", overrides=[*DISTIL, *args.set]),
-    )
-    data = batches(task.train, BATCH, CALIBRATION)
-    callback = qat.QuantizationAwareTraining(config, calibration_data=data)
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = lightning.Trainer(max_steps=args.steps, devices=1, callbacks=[callback], **quiet)
-    trainer.fit(module, Shuffled(task, args.steps))
-    qat.export(module.net, path, example(task))
+    net = distil(task, qat.get_config("a8w8", overrides=[*DISTIL, *args.set]), args.steps, args.rate or RATES[name])
+    qat.export(net, path, example(task))
 
 
 def feeds(task: Task, path: Path, size: int) -> list[dict]:
@@ -142,10 +97,6 @@ def makers(name: str, args: argparse.Namespace) -> dict[str, Maker]:
         found[f"qat {FEW_BITS[name]}"] = partial(calibrated, FEW_BITS[name])
     found["quantize_static"] = with_quantize_static
     return {**found, "NNCF": with_nncf} if name in PRETRAINED else found
-
-
-def divergence(logits: Tensor, exact: Tensor) -> Tensor:
-    return F.kl_div(logits.log_softmax(1), exact.log_softmax(1), reduction="batchmean", log_target=True)
 
 
 def make(name: str, tool: str, folder: Path, args: argparse.Namespace, scored: bool = True) -> None:
@@ -209,7 +160,18 @@ def arguments() -> argparse.ArgumentParser:
     parser.add_argument("--sst2", type=Path, required=True)
     parser.add_argument("--lite0-weights", type=Path, help="a state dict, in place of timm's download")
     parser.add_argument("--models", nargs="+", default=[*PRETRAINED, *TIMED_ONLY], choices=[*PRETRAINED, *TIMED_ONLY])
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--tables", nargs="+", default=["files", "few-bits"], choices=["files", "few-bits"])
+    parser.add_argument(
+        "--steps", type=int, default=500, help=f"of {BATCH} inputs on {DEVICE}; four times as many at 4 bits"
+    )
+    parser.add_argument("--seeds", type=int, default=3, help="of each row at 4 bits")
+    parser.add_argument(
+        "--ways",
+        nargs="+",
+        default=pretrained_few_bits.WAYS,
+        choices=pretrained_few_bits.WAYS,
+        help="the rows at 4 bits",
+    )
     parser.add_argument("--rate", type=float, help="Adam's, in place of each model's own")
     parser.add_argument(
         "--held-out", action="store_true", help="score on training inputs set aside, to choose settings"
@@ -225,4 +187,7 @@ def arguments() -> argparse.ArgumentParser:
 if __name__ == "__main__":
     given = arguments().parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        main(given, given.keep or Path(temporary))
+        if "files" in given.tables:
+            main(given, given.keep or Path(temporary))
+        if "few-bits" in given.tables:
+            pretrained_few_bits.main(given, given.keep or Path(temporary))

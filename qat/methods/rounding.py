@@ -153,7 +153,7 @@ def _by_block(streams: Streams, layers: list[Layer], depths: dict[str, int]) -> 
 
 
 def _keep_remainder(layer: Layer, original: Tensor) -> None:
-    """Move each weight back towards its float value, as far as it safely keeps its code. Training goes on from there."""
+    """Move each weight back towards its float value, as far as it safely keeps its code, for training."""
     value = layer.values()
     rest = layer.quantizer.scaled(original.float()) - value
     layer.write(value + rest.abs().minimum(_KEPT * (layer.next_values(rest) - value).abs()).copysign(rest))
