@@ -19,6 +19,7 @@ from qat.methods.layers import Layer, layers_of, left_out
 from qat.methods.learned_rounding import learn_rounding
 from qat.methods.originals import Originals
 from qat.methods.streams import Streams
+from qat.quantizers import distributed
 from qat.simulation.core import Method, Simulation
 from qat.simulation.injection import Run
 
@@ -111,10 +112,14 @@ def _round_or_restore(simulation: Simulation, layers: list[Layer], runs: Sequenc
         originals.restore()
         for part, before in ranges:
             part.copy_(before)
-        error.add_note(
-            "It happened while rounding the weights, which are as they were. methods.rounding=nearest skips that."
+        if not isinstance(error, Exception) or simulation.config.methods.compensate or distributed.is_distributed():
+            error.add_note("It happened while rounding the weights, which are as they were.")
+            raise
+        simulation.warn(
+            f"The weights get only their nearest codes, since better rounding has failed with {error!r}. It runs each "
+            "batch again, and each block on a copy of its arguments. methods.rounding=nearest does not try."
         )
-        raise
+        return []
 
 
 def _round(streams: Streams, layers: list[Layer]) -> list[Layer]:

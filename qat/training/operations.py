@@ -16,7 +16,7 @@ from qat.checkpoint import state
 from qat.config import QuantConfig
 from qat.errors import QatError
 from qat.fake_quantize import FakeQuantize
-from qat.intercept.recording import untouched
+from qat.intercept.recording import tensors_in, untouched
 from qat.methods.mixed_precision import spend_budget
 from qat.methods.rounding import rounding_of
 from qat.methods.selection import chosen_methods
@@ -30,6 +30,8 @@ from qat.simulation.inputs import require_simulation
 from qat.torch_private import BatchNorm
 
 logger = logging.getLogger("qat")
+
+_FOR_ROUNDING = 512, 2**30  # batches and bytes, since a user may calibrate on a whole data set
 
 Postpones = Callable[[Simulation], bool]
 
@@ -53,9 +55,10 @@ def calibrate(root: nn.Module, runs: Iterator[Run], postpones: Postpones | None 
     own = [module for module in root.modules() if isinstance(module, FakeQuantize)]
     simulation = simulation_of(root) if own else require_simulation(root)
     kept: list[Run] = []
-    if simulation is not None:
-        keeps_all = simulation.config.methods.keeps_batches or rounding_of(simulation) is not None
-        runs = keeping(runs, kept, math.inf if keeps_all else FIRST_BATCHES)
+    if simulation is not None and simulation.config.methods.keeps_batches:
+        runs = keeping(runs, kept, math.inf)
+    elif simulation is not None:
+        runs = keeping(runs, kept, *(_FOR_ROUNDING if rounding_of(simulation) else (FIRST_BATCHES,)))
     with ExitStack() as stack:
         for quantizer in own:
             stack.enter_context(quantizer.calibrating())
@@ -88,10 +91,12 @@ def _note_untrained_norms(simulation: Simulation) -> None:
         )
 
 
-def keeping(runs: Iterator[Run], kept: list[Run], count: float) -> Iterator[Run]:
+def keeping(runs: Iterator[Run], kept: list[Run], count: float, room: float = math.inf) -> Iterator[Run]:
+    """Keeps up to `count`, but beyond the first few no more than fill `room` bytes."""
     for run in runs:
-        if len(kept) < count:
+        if len(kept) < count and (room > 0 or len(kept) < FIRST_BATCHES):
             kept.append(run)
+            room -= sum(x.numel() * x.element_size() for x in tensors_in(getattr(run, "args", ())[-1:]))
         yield run
 
 

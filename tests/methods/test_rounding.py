@@ -1,4 +1,6 @@
 import copy
+import threading
+import weakref
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import qat
 from qat.methods import compensation, streams
 from qat.methods.rounding import has_rounded
 from qat.simulation.core import simulation_of
+from qat.training import operations
 from tests.llm.tiny import build
 from tests.methods.nets import Residual, calibrated, images, mlp, scales, train
 from tests.methods.test_gptq import one_at_a_time as surgeon
@@ -322,6 +325,32 @@ def test_a_failure_leaves_the_weights_and_their_ranges_as_they_were(monkeypatch)
         qat.calibrate(model, batches)
     assert all(map(torch.equal, model.parameters(), plain.parameters()))
     torch.testing.assert_close(scales(model), scales(nearest), rtol=0, atol=0)
+
+
+def test_by_default_a_block_that_cannot_run_again_costs_a_warning_and_nothing_else():
+    class Locking(Stack):
+        def forward(self, x):
+            return self.blocks[0](x.clone(), x, [threading.Lock()])
+
+    plain, batches = Locking(), correlated(64, 8)
+    with pytest.warns(qat.QatWarning, match="only their nearest codes.*lock"):
+        model = calibrated(copy.deepcopy(plain), "a8w4", batches)
+    assert all(map(torch.equal, model.parameters(), plain.parameters()))
+    assert error_of(model, plain, batches[0]) < 0.01 * plain(batches[0]).square().mean()
+
+
+def test_a_whole_data_set_is_not_kept_in_memory(monkeypatch):
+    alive, most = weakref.WeakSet(), []
+
+    def batches():
+        for _ in range(40):
+            alive.add(x := torch.randn(8, 16))
+            most.append(len(alive))
+            yield x
+
+    monkeypatch.setattr(operations, "_FOR_ROUNDING", (512, 6 * 8 * 16 * 4))
+    qat.calibrate(qat.prepare(mlp(16, 4), "a8w4", torch.randn(8, 16)), batches())
+    assert max(most) <= 6 + 16 + 2  # calibration itself keeps the last 16
 
 
 def is_rounded(model):
