@@ -1,8 +1,10 @@
 """The export at the end of a run, and what its real runtime makes of the file."""
 
 import logging
+import math
 import os
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +17,23 @@ from qat.app import console
 from qat.app.calls import Call, replay
 from qat.app.job import Job, mistakes_in, splits_of
 from qat.app.measuring import Reference, tensors_in
-from qat.app.results import Results
+from qat.app.results import Results, score
 from qat.app.scores import evaluate
 from qat.errors import ConfigError, QatError
 from qat.export import check_format, formats, load_runner
 from qat.export import export as write
 from qat.export.file_format import GraphFormat
 from qat.export.ports import in_floats
-from qat.export.runner import Runner
 from qat.files import lack_of_room
 from qat.integrations.lightning.dry_run import replaced
 from qat.planning.placement import missing_kernels
 from qat.simulation.core import simulation_of
+from qat.tasks.language import CausalLM, read_weights
 
 log = logging.getLogger(__name__)
 
 _AUTO = "auto"
+_TOLERANCE = 0.02  # between the perplexities of a model and of its file
 
 
 def check(job: Job, steps: list[list[Call]]) -> None:
@@ -131,9 +134,20 @@ def _export(
             found["notes"].append(reason)
         try:
             with mistakes_in(f"{path.name} is written, but could not be run on all the data"):
-                figures |= _evaluate_file(job, module, data, reference, calls[0], run)
+                figures |= _evaluate_file(job, module, data, reference, calls[0], run, torch.device("cpu"))
         except QatError as error:  # as when sequences have other lengths than the example's
             found["notes"].append(str(error))
+    elif options["verify"] and not isinstance(chosen, GraphFormat) and isinstance(module, CausalLM):
+        try:
+            with mistakes_in(f"{path.name} is written, but transformers could not run it, so it is not verified"):
+                device = job.evaluator().strategy.root_device
+                figures |= _evaluate_file(job, module, data, reference, calls[0], read_weights(path, device), device)
+        except QatError as error:
+            return found["notes"].append(str(error))
+        figures["title"] = f"{chosen.name} in transformers"
+        own, trained = (score(found, stage, "val") or math.nan for stage in ("exported", "final"))
+        if not math.isclose(own, trained, rel_tol=_TOLERANCE):
+            raise QatError(f"transformers reads {path.name} with a val perplexity of {own:.4g}, not {trained:.4g}.")
 
 
 def _evaluate_file(
@@ -142,7 +156,8 @@ def _evaluate_file(
     data: LightningDataModule,
     reference: Reference | None,
     example: Call,
-    run: Runner,
+    run: Callable[..., Iterable[Tensor]],
+    device: torch.device,
 ) -> dict[str, Any]:
     """Run the module's own evaluation steps, with the file in the place of its network."""
     with torch.no_grad():
@@ -152,7 +167,7 @@ def _evaluate_file(
         outputs = iter(run(*tensors_in([args, kwargs])))
         return apply_to_collection(template, Tensor, lambda _: next(outputs))
 
-    trainer = job.evaluator(accelerator="cpu", devices=1)
+    trainer = job.evaluator(accelerator="cpu", devices=1) if device.type == "cpu" else job.evaluator()
     with replaced(module.get_submodule(example.path), "forward", forward):
         scores = {split: evaluate(job, trainer, module, data, split) for split in splits_of(module, data)}
         return scores if reference is None else {**scores, "sqnr_db": reference.sqnr(module)}

@@ -1,7 +1,7 @@
 """The LightningModule that fine-tunes a causal language model from transformers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -36,6 +36,20 @@ def pretrained_name(name: str | Path) -> str:
     if not path.is_dir() and (path.is_absolute() or str(name).startswith(".")):
         raise ConfigError(f"{name} is no folder. Give a folder written by save_pretrained, or a name on the Hub.")
     return str(path) if path.is_dir() else str(name)
+
+
+def read_weights(path: Path, device: torch.device) -> Callable[[Tensor], list[Tensor]]:
+    """From token ids to logits, by a compressed-tensors folder or a GGUF file as transformers reads it."""
+    source = {"gguf_file": path.name} if path.is_file() else {}
+    load = import_extra("transformers").AutoModelForCausalLM.from_pretrained
+    network = load(path.parent if source else path, dtype="float32", **source).to(device).eval()
+
+    @torch.inference_mode(False)  # it unpacks its weights in the first call
+    @torch.no_grad()
+    def run(input_ids: Tensor) -> list[Tensor]:
+        return [network(input_ids=input_ids.to(device), use_cache=False).logits]
+
+    return run
 
 
 class CausalLM(LightningModule):

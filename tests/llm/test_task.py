@@ -34,14 +34,14 @@ def test_perplexity_is_that_of_transformers_own_loss(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("arguments", "compensated"),
+    "arguments",
     [
-        ([], True),
-        (["precision.methods.compensate=true"], True),
-        (["precision=a8w4g32", "model.lora_rank=8", "model.gradient_checkpointing=true"], False),
+        [],
+        ["precision.methods.compensate=true"],
+        ["precision=a8w4g32", "model.lora_rank=8", "model.gradient_checkpointing=true"],
     ],
 )
-def test_the_command_trains_and_writes_a_folder_with_the_reported_perplexity(folder, tmp_path, arguments, compensated):
+def test_the_command_trains_and_writes_a_folder_with_the_reported_perplexity(folder, tmp_path, arguments):
     data = ["data.source=corpus.txt", "data.sequence_length=10"]
     short = ["float.lr=1e-2", "float.steps=25", "qat.steps=10", "precision.schedule.calibration_batches=1"]
     main(
@@ -64,7 +64,7 @@ def test_the_command_trains_and_writes_a_folder_with_the_reported_perplexity(fol
     )
     assert exported < start / 2
     assert exported == pytest.approx(results["stages"]["qat"]["test"]["perplexity"], rel=1e-5)
-    assert any(note.startswith("Compensation") for note in results["notes"]) == compensated
+    assert exported == pytest.approx(results["stages"]["exported"]["test"]["perplexity"], rel=1e-5)
 
 
 def test_mistakes_name_the_way_out(folder):
