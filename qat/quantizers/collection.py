@@ -176,7 +176,7 @@ class QuantizerSet(Sequence[Quantizer]):
         observed = [
             table
             for table in self.tables
-            if (starting and table in self._unknown) or not (table.is_fixed or table.is_held or frozen or table.learner)
+            if (starting and table in self._unknown) or (table.is_moved_by_steps and not (frozen or table.learner))
         ]
         self.read_gains()
         if distributed.is_distributed() and any(weight.block is None for weight in self.folded):
@@ -194,7 +194,7 @@ class QuantizerSet(Sequence[Quantizer]):
             if not frozen:
                 table.learn(0.0 if table.is_held else learning_rate, grad_scale)
             if table in observed:
-                table.commit(only_unknown=frozen or table.is_held or table.learner is not None)
+                table.commit(only_unknown=frozen or not table.is_moved_by_steps or table.learner is not None)
         if starting:
             self.read_known()
         self.stepped = True

@@ -41,6 +41,7 @@ class RangeTable(RangeModule):
         self.holds_weights = plans[0].weight is not None
         self.is_fixed = spec.scale is not None
         self.is_held = False  # its weights have been put on this very grid, which so must not move
+        self.is_settled = False  # steps leave its ranges alone, and calibration does not
         self.is_averaged = False  # an average of state_dicts has left offsets, or scales, that cannot be stored
         self.shapes = [() if plan.weight is None else plan.weight.scale_shape for plan in plans]
         self.sizes = [plan.size for plan in plans]
@@ -73,6 +74,10 @@ class RangeTable(RangeModule):
         found = {"observer.min_val": self.observer.min_val, "observer.max_val": self.observer.max_val}
         found |= {} if self.spec.mapping == "affine" else {"offset": self.offset}
         return found if self.learner is None else found | {"nonfinite_steps": self.nonfinite_steps}
+
+    @property
+    def is_moved_by_steps(self) -> bool:
+        return not (self.is_fixed or self.is_held or self.is_settled)
 
     def make_views(self) -> None:
         def views(flat: Tensor) -> list[Tensor]:
