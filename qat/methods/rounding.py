@@ -80,6 +80,8 @@ class Rounding(Method):
         if not simulation.config.methods.compensate:
             for table in self.tables:
                 table.is_held = False
+                # Block scales cannot be learned, and those of the extremes would round the weights a second time.
+                table.is_settled = self.has_rounded and table.holds_weights and table.format.scale_step > 0
         elif not (self.has_spoken or any(table.is_held for table in self.tables)):
             message = "methods.compensate has rounded no weight: it acts in qat.calibrate. Call that before training."
             warnings.warn(message, QatWarning, stacklevel=2)
