@@ -93,7 +93,8 @@ def _in_modelopt(model: nn.Module, x: Tensor, _: str) -> Quantized:
 def step_times(name: str, rounds: int, profile: bool) -> Iterator[str]:
     workload = WORKLOADS[name]
     x, steps = workload.batch(), {}
-    tools = {"float": None, "qat": lambda model, x, _: ours(model, x, "nvfp4"), "torchao": _in_torchao}
+    nearest: Any = qat.get_config("nvfp4", overrides=["methods.rounding=nearest"])  # whose scales follow in each step
+    tools = {"float": None, "qat": lambda model, x, _: ours(model, x, nearest), "torchao": _in_torchao}
     tools |= {"ModelOpt": _in_modelopt} if importlib.util.find_spec("modelopt") else {}
     for tool, quantize in tools.items():
         try:
@@ -107,7 +108,7 @@ def step_times(name: str, rounds: int, profile: bool) -> Iterator[str]:
 
 
 def start_worker() -> None:
-    language.add_torchao, language.CALIBRATIONS = add_torchao, {ROUNDED: ()}
+    language.add_torchao, language.CALIBRATIONS = add_torchao, {ROUNDED: ("methods.rounding=nearest",)}
 
 
 def accuracy(runner: Runner, rates: Sequence[float], runs: Sequence[str], seeds: Sequence[int]) -> str:

@@ -47,10 +47,11 @@ STUDIES = [
 def config_of(grids: str) -> qat.QuantConfig:
     if grids != "a4w4g32":
         name = grids.removesuffix("-per-tensor")
-        return qat.get_config(name, per_channel=None if name == grids else False)
+        overrides = ["weight.observer=minmax"] * name.endswith("fp4")  # a search takes minutes on a CPU
+        return qat.get_config(name, per_channel=None if name == grids else False, overrides=overrides)
     tokens = {"op": "linear", "input_activation": {"bits": 4, "mapping": "affine", "granularity": "token"}}
     rules = [tokens, {"op": "embedding", "skip": True}, {"match": "*lm_head", "skip": True}]
-    weight = {"bits": 4, "mapping": "symmetric", "group_size": 32}
+    weight = {"bits": 4, "mapping": "symmetric", "group_size": 32, "observer": "minmax"}
     return qat.get_config({"name": grids, "weight": weight, "rules": rules})
 
 
@@ -74,11 +75,21 @@ def task_of(name: str) -> Task:
     return load(name, args)
 
 
+def cut(inputs: Inputs, count: int | None) -> list[Inputs]:
+    """Sentences go by length, and are padded only to the longest of their batch."""
+    if len(inputs) == 1:
+        return batches(inputs, BATCH, count, DEVICE)
+    order = inputs[1][:count].sum(1).argsort(stable=True)
+    found = batches(tuple(part[order] for part in inputs), BATCH, None, DEVICE)
+    found = [found[index] for index in torch.randperm(len(found), generator=torch.Generator().manual_seed(0))]
+    return [(ids[:, : mask.sum(1).max()], mask[:, : mask.sum(1).max()]) for ids, mask in found]
+
+
 def classify(name: str, grids: str, rows: str) -> Iterator[Sequence[str]]:
     task = task_of(name)
-    data = batches(tuple(part[:-HELD_OUT] for part in task.train), BATCH, args.calibration, DEVICE)
+    data = cut(tuple(part[:-HELD_OUT] for part in task.train), args.calibration)
     held_out = tuple(part[-HELD_OUT:] for part in task.train)
-    sets = [batches(inputs, BATCH, args.scored, DEVICE) for inputs in (held_out, task.test)]
+    sets = [cut(inputs, args.scored) for inputs in (held_out, task.test)]
 
     def logits(model: nn.Module) -> list[Tensor]:
         return [torch.cat([model(*batch) for batch in each]) for each in sets]

@@ -25,6 +25,7 @@ logger = logging.getLogger("qat")
 
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
 _ROWS = 64  # kept of each batch
+_OUTPUTS = 64  # that stand for all of a matrix, where each has ranges of its own
 _LEAST_SHARE = 0.25  # of the median channel: one that these few batches left quiet is not blown up further
 _WORTH = 0.9  # of the error as it is, which a candidate must get below
 
@@ -51,6 +52,11 @@ class _Reader:
         self.sample, self.extremes = torch.cat(inputs.samples), torch.stack(inputs.extremes)
         self.power = torch.stack(inputs.powers).mean(0)
         self.weight = layer.folded()
+        self.largest_weights = self._by_channel(self.weight.abs()).amax(1)
+        if self.weight.ndim == 2 and not layer.is_per_tensor:
+            step = max(layer.channels // _OUTPUTS, 1)
+            self.weight = (self.weight[::step] if layer.input_axis else self.weight[:, ::step]).contiguous()
+        self.view = self.weight.shape if self.weight.ndim == 2 else layer.layout.view
         self.gains = self._by_channel(self.weight.square()).sum(1)
 
     def _by_channel(self, weight: Tensor) -> Tensor:
@@ -58,9 +64,6 @@ class _Reader:
         weight, factors = self.layer.by_input(weight, self.power)
         axes = [axis for axis, size in enumerate(factors.shape) if size > 1]
         return weight.movedim(axes, list(range(len(axes)))).reshape(len(self.power), -1)
-
-    def largest_weights(self) -> Tensor:
-        return self._by_channel(self.weight.abs()).amax(1)
 
     def error(self, factors: Tensor) -> Tensor:
         """Noise over signal in the layer's output, taking the channels as independent."""
@@ -70,7 +73,7 @@ class _Reader:
             lost = (apply_own_grid(self.grid, x) - x)[: len(self.sample)] * factors
             noise += lost.square().mean(0) * self.gains
         if (quantizer := self.layer.quantizer) is not None:
-            weight = torch.mul(*self.layer.by_input(self.weight, factors)).reshape(quantizer.view)
+            weight = torch.mul(*self.layer.by_input(self.weight, factors)).reshape(self.view)
             lost = (apply_own_grid(quantizer, weight) - weight).reshape(self.weight.shape)
             noise += self._by_channel(lost.square()).sum(1) * self.power / factors.square()
         return noise.sum() / (self.gains * self.power).sum()
@@ -113,7 +116,7 @@ def _best_factors(junction: Junction, readers: list[_Reader]) -> Tensor:
 
     peaks = sizes(reader.extremes.abs().amax(0) for reader in readers)
     typical = sizes(reader.power.sqrt() for reader in readers)
-    weights = sizes(reader.largest_weights() for reader in readers)
+    weights = sizes(reader.largest_weights for reader in readers)
     logarithms = [torch.zeros_like(peaks)]
     logarithms += [strength * typical for strength in _STRENGTHS[:2]]
     logarithms += [strength * peaks - (1 - strength) * weights for strength in _STRENGTHS[1:]]
