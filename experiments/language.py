@@ -1,10 +1,10 @@
-"""How much of the perplexity that rounding loses does QAT win back, and how much does torchao's?
+"""How much of the perplexity that rounding loses does qat win back, and how much do GPTQ and torchao's QAT?
 
-    python experiments/language.py --model distilbert/distilgpt2 --text valid.txt --test test.txt
+    python experiments/language.py --wikitext FOLDER --precisions w4g32 nvfp4 'nvfp4 methods.rotate=true'
 
-Every run starts from the pretrained model, and takes the same batches for the same steps. The learning rate is chosen
-first, on the last tenth of --text, which no run trains on. Only the final runs see --test. Needs torchao, and a GPU
-unless --steps, --batch-size and --scored are small.
+FOLDER has `valid.txt`, to train on, and `test.txt`. Every run starts from the pretrained model, and takes the same
+batches for the same steps. The seed 0 is scored on the last tenth of `valid.txt`, which no run trains on: choose
+settings with that. Needs torchao, and a GPU unless --steps, --batch-size and --scored are small.
 """
 
 import argparse
@@ -14,14 +14,14 @@ import json
 import logging
 import multiprocessing
 import statistics
-import time
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -29,85 +29,51 @@ import transformers
 from lightning import Trainer, seed_everything
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers.pytorch_utils import Conv1D
 
 import qat
 from qat.tasks.language import CausalLM
 from qat.tasks.text import TextData
 
-Overrides = tuple[str, ...]
 Scores = dict[str, float]  # perplexity, by what was measured
 
-IN_TORCHAO = ("w4g32", "w4g128", "w3g32", "w3g128")  # it has neither the half-step shift nor symmetric tokens
-RATES = (5e-5, 1e-4, 2e-4, 4e-4, 8e-4)
-SEARCH_SEED, SEEDS = 0, (1, 2, 3)
-LEAST_GAIN = 0.002  # the share of the perplexity that a method must save to be worth its cost
-
-# Its scales are positive. Compensation is GPTQ alone.
-LIKE_TORCHAO = ("weight.mapping=symmetric", "methods.compensate_ranges=false", "methods.rounding=nearest")
-
-# Spelled out, so that the search does not depend on what the presets took from it.
-PLAIN = (
-    *LIKE_TORCHAO,
-    "weight.observer=minmax",
-    "weight.learned=false",
-    "methods.range_lr_decay=0",
-    "methods.oscillation=none",
-    "methods.dampening=0.1",
-    "methods.distill=0",
-    "methods.compensate=false",
-    "methods.quantized_share=1",
-    "schedule.start=0",
-    "schedule.compensate=null",
-)
-LEARNED = ("weight.observer=mse", "weight.learned=true")
-RANGES = (
-    (),
-    ("weight.learned=true", "methods.range_lr=1e-3"),
-    *((*LEARNED, f"methods.range_lr={rate}") for rate in ("3e-4", "1e-3", "3e-3", "1e-2")),
-)
-METHODS = (
-    ("methods.oscillation=freeze",),
-    ("methods.oscillation=dampen",),
-    ("methods.quantized_share=0.5",),
-    ("methods.distill=0.5",),
-    ("schedule.start=0.5",),
-    ("schedule.start=0.7", "methods.distill=3"),
-    ("methods.compensate=true",),
-    *((f"schedule.compensate={point}",) for point in (0.7, 0.85, 1.0)),
-)
+HELD_OUT_SEED = 0
+PRECISIONS = ("w4g32", "w3g32", "w2g32")
+_PLAIN = ("weight.mapping=symmetric", "methods.compensate_ranges=false", "methods.rounding=nearest")
+# Of the float model after its fine-tuning. The first is what the others win back from.
 CALIBRATIONS = {
-    "rounded to min-max ranges": (),
-    "calibrated": ("weight.observer=mse",),
-    "calibrated with compensation": ("weight.observer=mse", "methods.compensate=true"),
+    "min-max rounding": (*_PLAIN, "weight.observer=minmax", "weight.learned=false"),
+    "GPTQ": (*_PLAIN, "methods.compensate=true"),
+    "qat, calibration alone": (),
 }
 
 
 @dataclass(frozen=True)
 class Setup:
-    model: str
-    text: str
-    test: str
-    steps: int
-    batch_size: int
-    sequence_length: int
-    scored: int | None
-    backend: str
+    wikitext: str
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    steps: int = 125
+    batch_size: int = 8
+    sequence_length: int = 256
+    scored: int = 400
+    lr: float = 1e-4
 
 
 @dataclass(frozen=True)
 class Run:
-    tool: str  # float, torchao, qat with the preset, or search, which is qat from PLAIN
-    lr: float
-    seed: int = SEARCH_SEED
-    precision: str = "w4g32"
-    overrides: Overrides = ()
-    rounded_to: tuple[str, ...] = ()  # precisions that a float run is also measured at, in each way of CALIBRATIONS
+    tool: str  # float, torchao or qat
+    precision: str  # a preset and any overrides. A float run is measured at it too, in each way of CALIBRATIONS
+    seed: int = HELD_OUT_SEED
+
+
+def config_of(precision: str, *overrides: str) -> qat.QuantConfig:
+    name, *own = precision.split()
+    return qat.get_config(name, overrides=[*own, *overrides])
 
 
 @cache
 def sequences(setup: Setup) -> dict[str, Tensor]:
-    data = TextData(setup.text, setup.model, test=setup.test, sequence_length=setup.sequence_length, held_out=0.1)
+    train, test = (f"{setup.wikitext}/{name}.txt" for name in ("valid", "test"))
+    data = TextData(train, setup.model, test=test, sequence_length=setup.sequence_length, held_out=0.1)
     data.setup()
     return data.sequences
 
@@ -123,23 +89,52 @@ def perplexity(task: CausalLM, rows: Tensor) -> float:
 
 
 def add_torchao(network: nn.Module, precision: str) -> None:
-    """torchao's QAT on the same grid and layers. It knows only nn.Linear, so GPT-2's layers become that first."""
+    """torchao's QAT on the same layers. It has no half-step grid, so its 2 bits get zero points as well."""
+    from torchao.prototype.qat import mx, nvfp4
     from torchao.quantization import quantize_
     from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 
-    for path, layer in list(network.named_modules()):
-        if isinstance(layer, Conv1D):
-            linear = nn.Linear(*layer.weight.shape, device="meta")
-            linear.weight, linear.bias = nn.Parameter(layer.weight.detach().T.contiguous()), layer.bias
-            network.set_submodule(path, linear)
-    spec = qat.get_config(precision).weight
-    assert spec is not None
-    grid = IntxFakeQuantizeConfig(getattr(torch, f"int{spec.bits}"), group_size=spec.group_size, is_symmetric=True)
+    def product(x: Any, weight: Any, op: None, bias: Tensor | None) -> Tensor:
+        return F.linear(x.dequantize(x.orig_dtype), weight.t().dequantize(weight.orig_dtype), bias)
+
+    if precision == "nvfp4":
+        mock.patch.object(nvfp4, "_addmm_nvfp4_dispatch", product).start()  # its own needs a Blackwell GPU
+        inputs = weights = nvfp4.NVFP4FakeQuantizeConfig()
+    elif precision == "mxfp4":
+        inputs = weights = mx.MXFakeQuantizeConfig(torch.float4_e2m1fn_x2)
+    else:
+        spec, inputs = qat.get_config(precision).weight, None
+        dtype = getattr(torch, f"int{spec.bits}")
+        weights = IntxFakeQuantizeConfig(dtype, group_size=spec.group_size, is_symmetric=spec.bits > 2)
     quantize_(
         network,
-        QATConfig(weight_config=grid, step="prepare"),
+        QATConfig(activation_config=inputs, weight_config=weights, step="prepare"),
         filter_fn=lambda module, path: isinstance(module, nn.Linear) and not path.endswith("lm_head"),
     )
+
+
+def trained(setup: Setup, tool: str, precision: str, seed: int) -> tuple[CausalLM, Sequence[Tensor]]:
+    """The model and its batches."""
+    rows = sequences(setup)["train"]
+    seed_everything(seed, verbose=False)
+    task = CausalLM(setup.model, lr=setup.lr)
+    if tool == "torchao":
+        add_torchao(task.network, precision)
+    callbacks = [qat.QuantizationAwareTraining(config_of(precision))] if tool == "qat" else []
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = Trainer(max_steps=setup.steps, devices=1, callbacks=callbacks, limit_val_batches=0, **quiet)
+    # The order is fixed beforehand, so that calibration, which also reads batches, cannot change it.
+    order, epochs = torch.Generator().manual_seed(seed), setup.steps * setup.batch_size // len(rows) + 1
+    shuffled: Any = torch.cat([rows[torch.randperm(len(rows), generator=order)] for _ in range(epochs)])
+    shuffled = shuffled.to(trainer.strategy.root_device)
+    seed_everything(seed, verbose=False)
+    trainer.fit(task, DataLoader(shuffled, setup.batch_size))
+    task.to(trainer.strategy.root_device).eval().zero_grad()
+    task.trainer = None  # or a copy of the task would take the optimizer along
+    return task, shuffled.split(setup.batch_size)
+
+
+trained_once = cache(trained)
 
 
 def perform(setup: Setup, run: Run) -> Scores:
@@ -148,175 +143,76 @@ def perform(setup: Setup, run: Run) -> Scores:
     logging.disable(logging.INFO)
     transformers.logging.disable_progress_bar()
     torch.set_float32_matmul_precision("high")
-    qat.set_backend(setup.backend)
     gc.collect()  # the worker's last model
     torch.cuda.empty_cache()
-    rows = sequences(setup)
-
-    seed_everything(run.seed, verbose=False)
-    task = CausalLM(setup.model, lr=run.lr)
-    if run.tool == "torchao":
-        add_torchao(task.network, run.precision)
-    overrides = [*PLAIN, *run.overrides] if run.tool == "search" else run.overrides
-    config = None if run.tool in ("float", "torchao") else qat.get_config(run.precision, overrides=overrides)
-    trainer = Trainer(
-        max_steps=setup.steps,
-        devices=1,
-        callbacks=[qat.QuantizationAwareTraining(config)] if config else [],
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        limit_val_batches=0,
-    )
-    # The order is fixed beforehand, so that calibration, which also reads batches, cannot change it.
-    order = torch.Generator().manual_seed(run.seed)
-    epochs = setup.steps * setup.batch_size // len(rows["train"]) + 1
-    shuffled: Any = torch.cat(
-        [rows["train"][torch.randperm(len(rows["train"]), generator=order)] for _ in range(epochs)]
-    )
-    seed_everything(run.seed, verbose=False)
-    trainer.fit(task, DataLoader(shuffled, setup.batch_size))
-
-    task.to(trainer.strategy.root_device).eval().zero_grad()
-    task.trainer = None  # or a copy of the task would take the optimizer along
-    scored = rows["val" if run.seed == SEARCH_SEED else "test"]
-    scored = scored[torch.randperm(len(scored), generator=order)[: setup.scored]]
-    scores = {"trained": perplexity(task, scored)}
-    batches = shuffled.to(task.device).split(setup.batch_size)
-    for precision in run.rounded_to:
-        for name, changes in CALIBRATIONS.items():
-            config = qat.get_config(precision, overrides=[*PLAIN, *changes])
-            count = config.schedule.calibration_batches if config.methods.compensate else 1
-            twin = qat.prepare(copy.deepcopy(task), config, batches[0])
-            scores[f"{name} {precision}"] = perplexity(qat.calibrate(twin, batches[:count]), scored)
+    rows = sequences(setup)["val" if run.seed == HELD_OUT_SEED else "test"]
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[: setup.scored]]
+    if run.tool != "float":
+        return {run.tool: perplexity(trained(setup, run.tool, run.precision, run.seed)[0], rows)}
+    task, batches = trained_once(setup, "float", "", run.seed)
+    scores = {"float": perplexity(task, rows)}
+    for name, overrides in CALIBRATIONS.items():
+        config = config_of(run.precision, *overrides)
+        twin = qat.prepare(copy.deepcopy(task), config, batches[0])
+        scores[name] = perplexity(qat.calibrate(twin, batches[: config.schedule.calibration_batches]), rows)
     return scores
 
 
-class Runner:
-    """Runs in parallel, and keeps each result as it comes, so that a second call does only what is left."""
+def runs_of(precision: str) -> list[Run]:
+    name, *overrides = precision.split()
+    has_rival = name in ("nvfp4", "mxfp4") or name.startswith("w")
+    return [Run("float", name), *[Run("torchao", name)] * has_rival, Run("qat", " ".join([name, *overrides]))]
 
-    def __init__(self, setup: Setup, file: Path, pool: ProcessPoolExecutor) -> None:
-        self.setup, self.file, self.pool = setup, file, pool
-        self.start = time.monotonic()
-        lines = file.read_text().splitlines() if file.exists() else []
-        self.done: dict[str, Scores] = {json.dumps(row["run"]): row["scores"] for row in map(json.loads, lines)}
 
-    def key(self, run: Run) -> str:
-        return json.dumps({**asdict(self.setup), **asdict(run)})
+def key_of(setup: Setup, run: Run) -> str:
+    return json.dumps({**asdict(setup), **asdict(run)})
 
-    def finish(self, runs: Iterable[Run]) -> None:
-        left = [run for run in dict.fromkeys(runs) if self.key(run) not in self.done]
-        futures = {self.pool.submit(perform, self.setup, run): run for run in left}
+
+def finish(setup: Setup, runs: Iterable[Run], file: Path, workers: int) -> dict[str, Scores]:
+    """Keeps each result as it comes, so that a second call does only what is left."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    done = dict(map(json.loads, file.read_text().splitlines() if file.exists() else []))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        left = {key_of(setup, run): run for run in runs if key_of(setup, run) not in done}
+        futures = {pool.submit(perform, setup, run): key for key, run in left.items()}
         for future in as_completed(futures):
-            run = futures[future]
-            if error := future.exception():
-                logging.error("%s failed", run, exc_info=error)
-                continue
-            scores = self.done[self.key(run)] = future.result()
-            with self.file.open("a") as file:
-                print(json.dumps({"run": json.loads(self.key(run)), "scores": scores}), file=file)
-            print(f"{time.monotonic() - self.start:4.0f} s  {describe(run)}: {self.held_out(run):.3f}", flush=True)
-
-    def held_out(self, run: Run) -> float:
-        """Infinite for a run that failed."""
-        return self.done[self.key(run)]["trained"] if self.key(run) in self.done else torch.inf
-
-    def tested(self, run: Run, measured: str = "trained") -> list[float]:
-        """One value for each seed, or nothing if a seed's run failed."""
-        keys = [self.key(replace(run, seed=seed)) for seed in SEEDS]
-        return [self.done[key][measured] for key in keys] if all(key in self.done for key in keys) else []
+            done[futures[future]] = future.result()
+            with file.open("a") as kept:
+                print(json.dumps([futures[future], future.result()]), file=kept)
+    return done
 
 
-def describe(run: Run) -> str:
-    parts = [run.tool, *([] if run.tool == "float" else [run.precision]), f"lr={run.lr:g}", *run.overrides]
-    return " ".join(parts)
+def spread(values: Sequence[float], digits: int) -> str:
+    deviation = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
+    return f"{statistics.mean(values):.{digits}f}{deviation}"
 
 
-def best_float(runner: Runner, rates: Sequence[float]) -> Run:
-    floats = [Run("float", rate) for rate in rates]
-    if len(floats) > 1:
-        runner.finish(floats)
-        show(runner, floats)
-    return min(floats, key=runner.held_out)
-
-
-def show(runner: Runner, runs: Iterable[Run]) -> None:
-    print("\n| run | held-out perplexity |\n|---|---|")
-    for run in runs:
-        print(f"| {describe(run)} | {runner.held_out(run):.2f} |")
-
-
-def search(runner: Runner, control: Run) -> None:
-    """What the presets' settings come from. The second round builds on the first one's best."""
-    ranges = [Run("search", control.lr, overrides=overrides) for overrides in RANGES]
-    runner.finish(ranges)
-    base = min(ranges, key=runner.held_out)
-
-    methods = [replace(base, overrides=(*base.overrides, *overrides)) for overrides in METHODS]
-    runner.finish(methods)
-    best = min(methods, key=runner.held_out)
-    ours = best if runner.held_out(best) < (1 - LEAST_GAIN) * runner.held_out(base) else base
-
-    show(runner, (*ranges, *methods))
-    print(f"\nBest: {describe(ours)}\n", flush=True)
-
-
-def spread(values: Sequence[float], digits: int = 2) -> str:
-    return f"{statistics.mean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}" if values else ""
-
-
-def compare(runner: Runner, control: Run, precisions: Sequence[str], overrides: Overrides) -> None:
-    control = replace(control, rounded_to=tuple(precisions))
-    tables: dict[str, dict[str, Run]] = {name: {} for name in precisions}
-    for name, rows in tables.items():
-        preset = Run("qat", control.lr, precision=name, overrides=overrides)
-        if name in IN_TORCHAO:
-            rows["torchao"] = Run("torchao", control.lr, precision=name)
-        if qat.get_config(name, overrides=overrides).schedule.compensate is not None:
-            rows["qat, quantized in every step"] = replace(preset, overrides=(*overrides, "schedule.compensate=null"))
-        rows["qat"] = preset
-    runs = [control, *(run for rows in tables.values() for run in rows.values())]
-    runner.finish(replace(run, seed=seed) for run in runs for seed in SEEDS)
-
-    for name, rows in tables.items():
-        results = {f"that model, {way}": runner.tested(control, f"{way} {name}") for way in CALIBRATIONS}
-        floats, rounded = runner.tested(control), next(iter(results.values()))
-        print(f"\n| {name} | test perplexity | won back, % |\n|---|---|---|\n| float | {spread(floats)} | |")
-        for row, values in (results | {row: runner.tested(run) for row, run in rows.items()}).items():
-            shares = [100 * (r - q) / (r - f) for f, r, q in zip(floats, rounded, values, strict=False)]
-            print(f"| {row} | {spread(values)} | {spread(shares, 0)} |")
+def compare(setup: Setup, precisions: Sequence[str], seeds: Sequence[int], file: Path, workers: int) -> Iterator[str]:
+    """The lines of a table."""
+    runs = [replace(run, seed=seed) for seed in seeds for precision in precisions for run in runs_of(precision)]
+    done = finish(setup, runs, file, workers)
+    yield "| precision | way | perplexity | won back, % |\n|---|---|---|---|"
+    for precision in precisions:
+        by_seed = [[done[key_of(setup, replace(run, seed=seed))] for run in runs_of(precision)] for seed in seeds]
+        scores = [{way: value for part in parts for way, value in part.items()} for parts in by_seed]
+        lost = [each[next(iter(CALIBRATIONS))] - each["float"] for each in scores]
+        for way in scores[0]:
+            shares = [100 * (1 - (each[way] - each["float"]) / loss) for each, loss in zip(scores, lost, strict=True)]
+            yield f"| {precision} | {way} | {spread([each[way] for each in scores], 2)} | {spread(shares, 0)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face Hub, or a folder")
-    parser.add_argument("--text", required=True, help="the text file to train and to choose settings on")
-    parser.add_argument("--test", required=True, help="the text file to measure on")
-    parser.add_argument("--precisions", nargs="+", default=["w4g32"])
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--sequence-length", type=int, default=256)
-    parser.add_argument("--scored", type=int, help="score each seed on so many random sequences, not on all")
-    parser.add_argument("--rates", "--lr", type=float, nargs="+", default=RATES, help="all take float's best one")
-    parser.add_argument("--search", action="store_true", help="also try other settings of qat, on held-out text")
-    parser.add_argument("--overrides", nargs="*", default=LIKE_TORCHAO, help="of the presets")
-    parser.add_argument("--backend", default="auto")
-    parser.add_argument("--workers", type=int, default=8, help="runs at once; each takes about 7 GB with distilgpt2")
+    parser.add_argument("--wikitext", required=True)
+    for name, default in list(asdict(Setup("")).items())[1:]:
+        parser.add_argument(f"--{name.replace('_', '-')}", type=type(default), default=default)
+    parser.add_argument("--precisions", nargs="+", default=PRECISIONS, help="each may have overrides, for qat's run")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--workers", type=int, default=4, help="runs at once")
     parser.add_argument("--results", type=Path, default=Path("outputs/language.jsonl"))
     arguments = vars(parser.parse_args())
-    results, workers, precisions = map(arguments.pop, ("results", "workers", "precisions"))
-    rates, searches, overrides = map(arguments.pop, ("rates", "search", "overrides"))
-    for text in (arguments["text"], arguments["test"]):
-        if not Path(text).is_file():
-            parser.error(f"there is no file {text}")
-    results.parent.mkdir(parents=True, exist_ok=True)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        runner = Runner(Setup(**arguments), results, pool)
-        control = best_float(runner, rates)
-        if searches:
-            search(runner, control)
-        compare(runner, control, precisions, tuple(overrides))
+    given = [arguments.pop(name) for name in ("precisions", "seeds", "results", "workers")]
+    print(*compare(Setup(**arguments), *given), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
 """Pretrained models at default settings, measured on their files in ONNX Runtime, beside two other tools.
 
-A second table has them at 4 bits, in the simulation.
+A second table has them at 4 bits, in the simulation, and a third has SmolLM2 at 4, 3 and 2 bits.
 
-    python experiments/pretrained.py --photos PHOTOS --sst2 SST2
+    python experiments/pretrained.py --photos PHOTOS --sst2 SST2 --wikitext WIKITEXT
 
 PHOTOS has the folders `train` and `test`, where a test photo's name is its ImageNet class. SST2 has `train.tsv` and
-`dev.tsv`. It needs `pip install nncf`, and a GPU unless `--steps` is 0.
+`dev.tsv`, and WIKITEXT `valid.txt` and `test.txt`. It needs `pip install nncf torchao`, and a GPU for the training.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from pathlib import Path
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", NNCF_CI="1")  # no telemetry
 
+import language
 import pretrained_few_bits
 import torch
 from pretrained_models import PRETRAINED, TIMED_ONLY, Inputs, Task, load
@@ -34,6 +35,7 @@ from qat.export.speed import median_seconds
 RATES = {"resnet18": 2e-5, "lite0": 2e-5, "distilbert": 2e-6, "vit": 2e-6}  # chosen with --held-out
 FEW_BITS = {"resnet18": "a8w4", "distilbert": "w4g32"}
 TRANSFORMERS = ("distilbert", "vit")
+TABLES = ("files", "few-bits", "language")
 
 Maker = Callable[[str, Task, Path, argparse.Namespace], None]
 
@@ -158,11 +160,12 @@ def arguments() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--photos", type=Path, required=True)
     parser.add_argument("--sst2", type=Path, required=True)
+    parser.add_argument("--wikitext", help="without it, the language model is left out")
     parser.add_argument("--lite0-weights", type=Path, help="a state dict, in place of timm's download")
     parser.add_argument("--models", nargs="+", default=[*PRETRAINED, *TIMED_ONLY], choices=[*PRETRAINED, *TIMED_ONLY])
-    parser.add_argument("--tables", nargs="+", default=["files", "few-bits"], choices=["files", "few-bits"])
+    parser.add_argument("--tables", nargs="+", default=TABLES, choices=TABLES)
     parser.add_argument(
-        "--steps", type=int, default=500, help=f"of {BATCH} inputs on {DEVICE}; four times as many at 4 bits"
+        "--steps", type=int, default=500, help=f"of {BATCH} inputs on {DEVICE}; twice as many for a conv net at 4 bits"
     )
     parser.add_argument("--seeds", type=int, default=3, help="of each row at 4 bits")
     parser.add_argument(
@@ -191,3 +194,8 @@ if __name__ == "__main__":
             main(given, given.keep or Path(temporary))
         if "few-bits" in given.tables:
             pretrained_few_bits.main(given, given.keep or Path(temporary))
+        if "language" in given.tables and given.wikitext:
+            kept = (given.keep or Path(temporary)) / "language.jsonl"
+            seeds = [language.HELD_OUT_SEED] if given.held_out else range(1, given.seeds + 1)
+            lines = language.compare(language.Setup(given.wikitext), language.PRECISIONS, seeds, kept, given.jobs)
+            print("", *lines, sep="\n")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import json
-import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
 import torch
+from language import spread
 from pretrained_models import PRETRAINED, Task, load
 from pretrained_runs import BATCH, DEVICE, DISTIL, batches, calibrate, distil, divergence
 from torch import Tensor, nn
@@ -18,7 +18,6 @@ from torch import Tensor, nn
 import qat
 
 CALIBRATIONS = {
-    "nearest": ("methods.rounding=nearest",),
     "GPTQ": ("methods.rounding=nearest", "methods.compensate=true", "methods.compensate_ranges=false"),
     "calibrated": (),
     "learned": ("methods.rounding=learned",),
@@ -26,6 +25,7 @@ CALIBRATIONS = {
 WAYS = [*CALIBRATIONS, "trained"]
 RATES = {"resnet18": 2e-4, "lite0": 2e-4, "distilbert": 1e-5, "vit": 1e-5}
 ENDS = {"resnet18": ("conv1", "fc"), "lite0": ("conv_stem", "classifier")}  # which keep 8 bits at a4w4
+TASKS: dict[str, Task] = {}  # that this worker has loaded
 
 
 def config_of(name: str, precision: str, overrides: list[str], prefix: str = "") -> qat.QuantConfig:
@@ -51,13 +51,13 @@ def measure(name: str, precision: str, way: str, seed: int, folder: Path, args: 
         return json.loads(path.read_text())
     torch.set_num_threads(args.threads)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
-    task = load(name, args)
+    task = TASKS[name] = TASKS.get(name) or load(name, args)
     torch.manual_seed(seed)
     order, start = torch.randperm(len(task.train[0])), time.perf_counter()
     task = task._replace(train=tuple(part[order] for part in task.train))
     if way == "trained":
         config = config_of(name, precision, [*DISTIL, *args.set], "net.")
-        net = distil(task, config, 4 * args.steps, args.rate or RATES[name])
+        net = distil(task, config, args.steps * (2 if name in ENDS else 1), args.rate or RATES[name])
     else:
         net = calibrate(task, config_of(name, precision, [*CALIBRATIONS[way], *args.set]))
     seconds = time.perf_counter() - start
@@ -71,11 +71,6 @@ def measure(name: str, precision: str, way: str, seed: int, folder: Path, args: 
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(figures))
     return figures
-
-
-def cell(values: tuple[float, ...], digits: int) -> str:
-    spread = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
-    return f"{statistics.mean(values):.{digits}f}{spread}"
 
 
 def main(args: argparse.Namespace, folder: Path) -> None:
@@ -93,4 +88,4 @@ def main(args: argparse.Namespace, folder: Path) -> None:
         )
         for row, runs in jobs.items():
             columns = zip(*(run.result() for run in runs), strict=True)
-            print(f"| {' | '.join([*row, *map(cell, columns, (1, 1, 3, 0))])} |", flush=True)
+            print(f"| {' | '.join([*row, *map(spread, columns, (1, 1, 3, 0))])} |", flush=True)

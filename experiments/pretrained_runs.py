@@ -51,7 +51,7 @@ class Shuffled:
 
     def __iter__(self) -> Iterator[Inputs]:
         for _ in range(self.steps):
-            rows = torch.randperm(len(self.inputs[0]))[:BATCH]
+            rows = torch.randperm(len(self.inputs[0]), device=DEVICE)[:BATCH]
             yield self.augment(tuple(part[rows] for part in self.inputs))
 
 
