@@ -229,6 +229,9 @@ class Integers(NumberFormat):
     def quantize_dequantize(self, x: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize = None) -> Tensor:
         return dispatch.quantize_dequantize(x, scale, offset, self.lowest, self.highest, block_size, self.shift)
 
+    def reference(self, x: Tensor, scale: Tensor, offset: Tensor, block_size: BlockSize = None) -> Tensor:
+        return torch_builtins.quantize_dequantize(x, scale, offset, self.lowest, self.highest, block_size, self.shift)
+
 
 @dataclass(frozen=True)
 class Floats(NumberFormat):

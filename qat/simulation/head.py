@@ -88,7 +88,8 @@ class Head:
             return call.weight(site, site.weights[0][1], weight, None)
 
     def _open(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if torch.compiler.is_compiling() and all(self._runs_head.values()):
+        # A method's own pass borrows nothing, and may end without the hook that closes a call.
+        if self.simulation.executor is not None or (torch.compiler.is_compiling() and all(self._runs_head.values())):
             return
         torch_private.leave_graph("qat hands the head's quantized weight to the loss eagerly; use fullgraph=False")
         if not self._depth:
@@ -118,7 +119,7 @@ class Head:
             self._is_lent = False
 
     def _close(self, module: nn.Module, args: tuple[Any, ...], result: Any) -> None:
-        if not self._depth:
+        if not self._depth or self.simulation.executor is not None:
             return
         self._depth -= 1
         if self._depth or self.last_call is None:

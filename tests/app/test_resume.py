@@ -50,6 +50,7 @@ def test_a_finished_checkpoint_is_measured_without_training_at_its_own_precision
     alone = train(*TINY, "ckpt_path=epoch=1-step=8.ckpt")
     assert not Path("fits.txt").exists()
     assert alone["precision"] == "a8w4"
+    del whole["stages"]["qat"]["sqnr_db"]  # which needs the float model
     assert alone["stages"] == {"qat": whole["stages"]["qat"]}
 
 

@@ -17,6 +17,7 @@ from tests.llm.trainers import DATA, SHARDED, SLOWLY, fresh, scales, sft, traine
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::qat.QatWarning")]
 
 THROUGHOUT = "schedule.compensate=null"
+NEAREST = "methods.rounding=nearest"  # leaves the float weights as they are, whatever the batches
 HEAD = {"base": "w4g32", "rules": [{"match": "lm_head", "weight": {"bits": 3, "group_size": 32, "learned": True}}]}
 
 
@@ -86,15 +87,15 @@ def test_the_best_model_is_quantized_and_scores_what_was_logged(tmp_path):
 
 
 def test_an_evaluation_before_training_is_quantized(tmp_path):
-    loss = trainer(fresh(), tmp_path, config()).evaluate()["eval_loss"]
-    expected = calibrated(fresh(), "w4g32")(**transformers.default_data_collator(DATA[:4])).loss
+    loss = trainer(fresh(), tmp_path, config(NEAREST)).evaluate()["eval_loss"]
+    expected = calibrated(fresh(), "w4g32", NEAREST)(**transformers.default_data_collator(DATA[:4])).loss
     assert loss == pytest.approx(expected.item(), rel=1e-5)
 
 
 def test_calibration_alone_changes_no_weight(tmp_path):
-    run = trainer(fresh(), tmp_path, config("mode=calibrate"), weight_decay=0.1)
+    run = trainer(fresh(), tmp_path, config("mode=calibrate", NEAREST), weight_decay=0.1)
     run.train()
-    assert torch.equal(logits(run.model.eval()), logits(calibrated(fresh(), "w4g32")))
+    assert torch.equal(logits(run.model.eval()), logits(calibrated(fresh(), "w4g32", NEAREST)))
 
 
 def test_calibration_takes_nothing_from_a_stream_that_is_read_once(tmp_path):
@@ -185,7 +186,7 @@ def gradient(model, loss):
 
 @pytest.mark.parametrize("make", [fresh, with_lora])
 def test_a_loss_that_reads_the_heads_weight_gets_it_quantized_and_is_distilled_over_words(tmp_path, make):
-    plain, distilled = (calibrated(make(), HEAD, f"methods.distill={share}").train() for share in (0, 1))
+    plain, distilled = (calibrated(make(), HEAD, NEAREST, f"methods.distill={share}").train() for share in (0, 1))
     batch = next(iter(sft(fresh(), tmp_path, None).get_train_dataloader()))
     batch["labels"][:, :5] = -100
     with qat.disabled(plain):
@@ -253,7 +254,7 @@ def test_every_function_takes_a_wrapped_model(tmp_path, library):
     wrap = {"fabric": Fabric(accelerator="cpu").setup, "accelerate": Accelerator(cpu=True).prepare}.get(library)
     model, other = (wrap(fresh()) if wrap else with_lora() for _ in range(2))
     in_float, batch = logits(model.eval()), transformers.default_data_collator(DATA[:4])
-    before = scales(calibrated(model, "w4g32"))
+    before = scales(calibrated(model, "w4g32", NEAREST))
     model.train()(**batch).loss.backward()
     qat.step(model)
     assert not torch.equal(scales(model), before)
@@ -281,9 +282,11 @@ def test_fsdp2_on_two_ranks_trains_and_resumes_as_one_process_does(tmp_path):
     for kind, (make, _) in SHARDED.items():
         whole, again = (qat.load(make(), tmp_path / kind / name / "checkpoint-6") for name in ("whole", "again"))
         assert_same(whole, again)
-        alone = trainer(make(), tmp_path, config(THROUGHOUT), DATA[:8], per_device_train_batch_size=8, **SLOWLY)
+        alone = trainer(
+            make(), tmp_path, config(THROUGHOUT, NEAREST), DATA[:8], per_device_train_batch_size=8, **SLOWLY
+        )
         alone.train()
-        assert (scales(whole) / scales(calibrated(make(), "w4g32")) - 1).abs().median() > 1e-3
+        assert (scales(whole) / scales(calibrated(make(), "w4g32", NEAREST)) - 1).abs().median() > 1e-3
         assert (scales(whole) / scales(alone.model) - 1).abs().median() < 1e-4, kind
     whole, again = (qat.load(fresh(), tmp_path / "taught" / name / "checkpoint-6") for name in ("whole", "again"))
     assert_same(whole, again)

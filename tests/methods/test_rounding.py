@@ -124,7 +124,24 @@ def test_the_error_on_unseen_inputs_falls(name, grid):
     nearest, ours = (calibrated(copy.deepcopy(model), config(*grid, compensate=on), batches) for on in (False, True))
     assert F.mse_loss(ours(x), model(x)) < 0.5 * F.mse_loss(nearest(x), model(x))
     quantized = ours(x)
-    torch.testing.assert_close(qat.remove(ours)(x), quantized)  # the weights themselves lie on the grid
+    with pytest.warns(qat.QatWarning, match="rounded this model's weights in place"):
+        qat.remove(ours)
+    torch.testing.assert_close(ours(x), quantized)  # the weights themselves lie on the grid
+
+
+@pytest.mark.parametrize("precision", ["w4g32", "w4g32 weight.mapping=affine", "w2g32", "nvfp4 activation=null"])
+def test_remainders_change_no_code(precision):
+    name, *overrides = precision.split()
+    model, (*batches, x) = nn.Sequential(nn.Linear(64, 16)).eval(), correlated(64, 64, axis=-1, count=5)
+    model[0].weight.data += 0.05  # for zero points off the middle
+    kept, on_grid = (
+        calibrated(
+            copy.deepcopy(model), qat.get_config(name, overrides=[*overrides, f"methods.compensate={on}"]), batches
+        )
+        for on in (False, True)
+    )
+    assert not torch.equal(kept[0].weight, on_grid[0].weight)
+    assert torch.equal(kept(x), on_grid(x))
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])

@@ -62,7 +62,7 @@ def test_any_model(name):
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*far from its float ones")  # as 4 bits leave them before training
-        batch = quantized(model, inputs, "a4w4", "methods.equalize=false", "strict=false")
+        batch = quantized(model, inputs, "a4w4", "methods.equalize=false", "methods.rounding=nearest", "strict=false")
     with torch.no_grad():
         assert sqnr(output(original(**batch)), output(model(**batch))) < 25
     gradients = with_gradients(model, batch)
