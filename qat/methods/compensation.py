@@ -47,42 +47,55 @@ _Seen = tuple[Tensor, Callable[[Tensor], Tensor]]
 
 
 class _Moments:
-    """Sums over a layer's quantized input vectors x, and over the errors e that they leave in its float outputs."""
+    """Sums over a layer's quantized input vectors x, and over the errors e that they leave in its float outputs.
+
+    Each call is summed about its own mean. Taking a mean off afterwards would leave only the products' rounding errors
+    of a nearly constant input, and those are large where products run in TF32.
+    """
 
     def __init__(self, layer: Layer) -> None:
         zeros = partial(torch.zeros, dtype=torch.float32, device=layer.parameter.device)
         groups, width, outputs = layer.groups, layer.width, layer.quantizer.channel_count // layer.groups
-        self.layer, self.count = layer, 0
+        self.layer = layer
         self.xx, self.xe = zeros(groups, width, width), zeros(groups, width, outputs)
         self.x, self.e = zeros(groups, width, 1), zeros(groups, 1, outputs)
+        self.calls = [(0, self.x.clone(), self.e.clone())]  # the count and the two means of each
+
+    @property
+    def count(self) -> int:
+        return sum(count for count, _, _ in self.calls)
 
     def add(self, exact: _Seen, quantized: _Seen | None) -> None:
         wanted, vectors = exact[0].float().nan_to_num(0, 0, 0), exact[1]
         is_paired = quantized is not None and correspond(wanted, quantized[0])
         given = quantized[0].float() if quantized is not None and is_paired else wanted
         rows = vectors(given)
-        self.count += rows.shape[1]
+        x, e = rows.mean(1, keepdim=True), torch.zeros_like(self.e)
+        rows = rows - x
         self.xx.baddbmm_(rows.mT, rows)
-        self.x += rows.sum(1)[:, :, None]
         if is_paired:
             errors = vectors(wanted - given) @ self.layer.by_input(self.layer.weight.float())
             self.xe.baddbmm_(rows.mT, errors)
-            self.e += errors.sum(1, keepdim=True)
+            e = errors.mean(1, keepdim=True)
+        self.calls.append((rows.shape[1], x.mT, e))
 
     def finish(self, is_gptq: bool) -> None:
         """Sum over the ranks, and turn `xx` and `xe` into damped covariances, and `x` and `e` into means."""
-        count = self.x.new_tensor([self.count])
-        distributed.reduce([(part, "sum") for part in (count, self.xx, self.xe, self.x, self.e)])
-        for part in (self.xx, self.xe, self.x, self.e):
-            part /= count
-        power = self.xx.diagonal(dim1=1, dim2=2).clone()
-        if self.layer.bias is not None:
-            self.xx.baddbmm_(self.x, self.x.mT, alpha=-1)
-            self.xe.baddbmm_(self.x, self.e, alpha=-1)
-        own = self.xx.diagonal(dim1=1, dim2=2).clamp_(min=0)
+        counts, xs, es = zip(*self.calls, strict=True)
+        shares, count = self.x.new_tensor(counts), self.x.new_tensor([sum(counts)])
+        distributed.reduce([(count, "sum")])
+        shares, x, e = shares / count, torch.cat(xs, 2), torch.cat(es, 1)
+        self.x, self.e = (x * shares).sum(2, keepdim=True), (e * shares[:, None]).sum(1, keepdim=True)
+        distributed.reduce([(self.x, "sum"), (self.e, "sum")])
+        centre = torch.zeros_like(self.x) if self.layer.bias is None else self.x  # a bias takes up the means
+        x, e = (x - centre) * shares.sqrt(), e * shares.sqrt()[:, None]
+        self.xx.div_(count).baddbmm_(x, x.mT)
+        self.xe.div_(count).baddbmm_(x, e)
+        distributed.reduce([(self.xx, "sum"), (self.xe, "sum")])
+        own = self.xx.diagonal(dim1=1, dim2=2)
         if not is_gptq:
             own.mul_(1 + _OF_OWN + _FOR_WIDTH * self.layer.width / count)
-            own.add_(power, alpha=1e-4)  # more than float32 has lost in taking the means off
+            own.add_(centre[:, :, 0].square(), alpha=1e-4)  # a constant input tells nothing
         unit = own.mean(1)[:, None, None]
         for part in (self.xx, self.xe):  # without any input, each weight takes its nearest code
             part.div_(unit).nan_to_num_(0, 0, 0)

@@ -30,6 +30,7 @@ _CHOICE_RATE, _WEIGHT_SCALE_RATE, _ACTIVATION_SCALE_RATE, _BIAS_RATE = 0.05, 5e-
 _PUSH = 0.6  # at the end, beside the most that Adam can move a weight
 _DROPPED = 0.5  # the share of an activation's values that stay in float at first, if it has few bits
 _FEW_BITS = 6
+_JUDGING = 8  # one batch in so many is not trained on, and tells whether the block has gained
 
 
 class _Variables:
@@ -149,6 +150,8 @@ def learn_rounding(streams: Streams, layers: list[Layer], steps: int) -> bool:
         if not all(distributed.from_all_ranks(usable)):
             return False
         samples = [(pair.quantized, targets) for pair, targets in zip(streams.pairs, wanted, strict=True)]
+        judging = samples[::_JUDGING]
+        samples = [sample for index, sample in enumerate(samples) if index % _JUDGING] or judging
         variables = _Variables(layers, simulation.frozen_names, _activations(streams))
 
         def error(sample: tuple[Inputs, list[Tensor]], choices: Tensor, dropped: float = 0.0) -> Tensor:
@@ -160,7 +163,7 @@ def learn_rounding(streams: Streams, layers: list[Layer], steps: int) -> bool:
             return sum(errors, variables.own.new_zeros(()))
 
         def total(choices: Tensor) -> Tensor:
-            found = torch.stack([error(sample, choices) for sample in samples]).sum()
+            found = torch.stack([error(sample, choices) for sample in judging]).sum()
             distributed.reduce([(found, "sum")])
             return found
 

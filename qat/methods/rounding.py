@@ -27,6 +27,7 @@ logger = logging.getLogger("qat")
 
 FEW_BITS = 4
 _KEPT = 0.4  # of the way to the next code
+_PACE = 0.05  # of methods.range_lr, for rounded weights: a scale that moves by a few percent undoes their rounding
 
 
 class Rounding(Method):
@@ -80,6 +81,7 @@ class Rounding(Method):
         if not simulation.config.methods.compensate:
             for table in self.tables:
                 table.is_held = False
+                table.pace = _PACE if self.has_rounded and table.holds_weights else 1.0
                 # Block scales cannot be learned, and those of the extremes would round the weights a second time.
                 table.is_settled = self.has_rounded and table.holds_weights and table.format.scale_step > 0
         elif not (self.has_spoken or any(table.is_held for table in self.tables)):

@@ -1,8 +1,8 @@
 """Floating-point grids against ml_dtypes, torchao, compressed-tensors and ONNX's node tests, bit for bit."""
 
 import copy
+import importlib
 import math
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -187,8 +187,10 @@ def test_a_model_trains_on_kernels_as_on_the_reference(device, preset):
 def node_case(name):
     """The inputs, then the output, of one of ONNX's own tests."""
     onnx = pytest.importorskip("onnx")
-    folder = Path(onnx.__file__).parent / "backend/test/data/node" / f"test_{name}" / "test_data_set_0"
-    arrays = [onnx.numpy_helper.to_array(onnx.load_tensor(file)) for file in sorted(folder.glob("*.pb"))]
+    cases = importlib.import_module("onnx.backend.test.case.node")
+    importlib.import_module(f"{cases.__name__}.{name.split('_')[0]}")  # makes only this op's cases
+    ((inputs, outputs),) = next(case.data_sets for case in cases._NodeTestCases if case.name == f"test_{name}")
+    arrays = [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in (*inputs, *outputs)]
     return [torch.tensor(array.astype(np.float32)) for array in arrays]
 
 

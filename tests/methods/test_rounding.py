@@ -144,6 +144,27 @@ def test_remainders_change_no_code(precision):
     assert torch.equal(kept(x), on_grid(x))
 
 
+def test_an_input_far_from_zero_is_rounded_for_as_well_as_one_about_zero():
+    model, (*batches, x) = nn.Sequential(nn.Linear(64, 16)).eval(), correlated(256, 64, count=5)
+    errors = []
+    for mean in (0, 10):
+        ours = calibrated(copy.deepcopy(model), config(), [batch + mean for batch in batches])
+        errors.append(F.mse_loss(ours(x + mean), model(x + mean)))
+    assert errors[1] < 1.5 * errors[0]
+
+
+def test_learning_its_scales_does_not_undo_a_rounding():
+    model, (*batches, x) = nn.Sequential(nn.Linear(64, 16)).eval(), correlated(256, 64, count=5)
+    ours = calibrated(copy.deepcopy(model), qat.get_config("a8w4", overrides=["activation=null"]), batches)
+    before, start = F.mse_loss(ours(x), model(x)), scales(ours)
+    for batch in 3 * batches:
+        ours.zero_grad()
+        ours.train()(batch).sum().backward()
+        qat.step(ours)
+    assert not any(map(torch.equal, scales(ours).values(), start.values()))
+    assert F.mse_loss(ours.eval()(x), model(x)) < 1.5 * before
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_every_layer_of_a_language_model_is_taken(kind, caplog):
     model, batches = build(kind).eval(), list(torch.randint(8, (4, 4, 16)))
@@ -424,7 +445,7 @@ def test_a_run_that_rounds_late_starts_from_the_float_weights():
 
 @pytest.mark.slow
 def test_learned_rounding_improves_on_compensation_and_leaves_no_gradient():
-    plain, (*batches, x) = Stack(), correlated(256, 8, count=5)
+    plain, (*batches, x) = Stack(), correlated(256, 8, count=17)
     ways = [[], ["methods.rounding=learned", "methods.rounding_steps=150"]]
     models = [calibrated(copy.deepcopy(plain), qat.get_config("a4w4", overrides=way), batches) for way in ways]
     assert error_of(models[1], plain, x) < 0.97 * error_of(models[0], plain, x)

@@ -166,7 +166,8 @@ def test_an_optional_capture_gives_way_and_says_why(monkeypatch, replays, obstac
 def test_passes_that_train_in_float_are_replayed_in_float(replays):
     x = torch.randn(4, 32, device="cuda")
     plain = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4)).cuda()
-    model = qat.calibrate(qat.prepare(copy.deepcopy(plain), "w4g32", (x,)), [x])
+    config = qat.get_config("w4g32", overrides=["methods.rounding=nearest"])
+    model = qat.calibrate(qat.prepare(copy.deepcopy(plain), config, (x,)), [x])
     quantized = model(x).detach()
     capture.enable(model)
     for in_float, expected in ((True, plain(x)), (False, quantized)):
