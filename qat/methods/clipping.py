@@ -194,4 +194,7 @@ class Clipping(Method):
             handle = QuantizerHandle(simulation, quantizer.name)
             handle.set(searches[quantizer].lows[choice], searches[quantizer].highs[choice])
             handle.frozen = False
+        for table in {quantizer.table for quantizer in choices}:
+            if table is not None and table.ceilings is not None:
+                table.ceilings.lower(table.observer.min_val, table.observer.max_val)
         logger.info("Clipping narrowed %d of %d ranges.", len(choices), len(searches))

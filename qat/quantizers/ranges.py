@@ -18,6 +18,7 @@ from qat.observers.base import Observer, RangeModule, Reduction
 from qat.observers.mapping import block_extrema
 from qat.observers.minmax import MinMaxObserver, MovingAverageMinMaxObserver
 from qat.planning.plan import QuantizerPlan
+from qat.quantizers.ceilings import Ceilings
 from qat.quantizers.learning import Learner
 
 
@@ -50,9 +51,11 @@ class RangeTable(RangeModule):
         self.observer = observers.from_spec(spec)
         self.observer.allocate(size, device)
         self.calibrator: Observer | None = None  # takes the observer's place while calibrating
+        self.ceilings: Ceilings | None = None
         if spec.observer == "histogram_average" and not (self.holds_weights or self.is_fixed):
             self.calibrator = observers.HistogramObserver.from_spec(spec)
             self.calibrator.allocate(size, device)
+            self.ceilings = Ceilings(size, device)
             for name, buffer in list(self.calibrator.named_buffers()):
                 self.calibrator.register_buffer(name, buffer, persistent=False)
         self.learner = Learner(self.format, size, device) if spec.learned and not self.is_fixed else None
@@ -137,16 +140,20 @@ class RangeTable(RangeModule):
 
     def restart(self) -> None:
         """Set the ranges from what calibration has seen."""
-        if self.calibrator is not None:
+        if self.calibrator is not None and self.ceilings is not None:
             self.observer.nonfinite.copy_(self.calibrator.nonfinite)
+            self.ceilings.restart(self.calibrator)
             self.calibrator.forget()
             self.calibrator.commit()
+            self.ceilings.lower(self.calibrator.min_val, self.calibrator.max_val)
             self.observer.pending_min.copy_(self.calibrator.min_val)
             self.observer.pending_max.copy_(self.calibrator.max_val)
         self.commit(restart=True)
 
     def commit(self, restart: bool = False, only_unknown: bool = False) -> None:
         """Move the ranges that saw data. With `restart`, and always for weights, older data no longer counts."""
+        if self.ceilings is not None and not restart:
+            self.ceilings.apply_to(self.observer)
         if not only_unknown and self._commit_fused(restart or self.holds_weights):
             return
         observer = self.observer
