@@ -7,7 +7,6 @@ import argparse
 import importlib.util
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import speed_kernels
 import speed_steps
@@ -63,8 +62,7 @@ def _in_modelopt(model: nn.Module, x: Tensor, _: str) -> Quantized:
 def step_times(name: str, rounds: int, profile: bool) -> Iterator[str]:
     workload = WORKLOADS[name]
     x, steps = workload.batch(), {}
-    nearest: Any = qat.get_config("nvfp4", overrides=["methods.rounding=nearest"])  # whose scales follow in each step
-    tools = {"float": None, "qat": lambda model, x, _: ours(model, x, nearest), "torchao": _in_torchao}
+    tools = {"float": None, "qat": lambda model, x, _: ours(model, x, "nvfp4"), "torchao": _in_torchao}
     tools |= {"ModelOpt": _in_modelopt} if importlib.util.find_spec("modelopt") else {}
     for tool, quantize in tools.items():
         try:

@@ -32,7 +32,7 @@ import qat
 from qat.export import load_runner
 from qat.export.speed import median_seconds
 
-RATES = {"resnet18": 2e-5, "lite0": 2e-5, "distilbert": 2e-6, "vit": 2e-6}  # chosen with --held-out
+RATES = {"resnet18": 2e-5, "lite0": 2e-5, "distilbert": 2e-6, "vit": 2e-6}
 FEW_BITS = {"resnet18": "a8w4", "distilbert": "w4g32"}
 TRANSFORMERS = ("distilbert", "vit")
 TABLES = ("files", "few-bits", "language")

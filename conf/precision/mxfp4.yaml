@@ -7,7 +7,4 @@ preset:
   input_activation:
     format: e2m1
   methods:
-    rounding: compensated
     compensate_ranges: true
-  schedule:
-    compensate: 0.85

@@ -42,7 +42,7 @@ def embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
     if ids.ndim != 2 or call.get("padding_idx") is not None or call.get("max_norm") is not None:
         return F.embedding_bag(*args, **kwargs)
     rows = F.embedding(ids, call["weight"])
-    reduce = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[mode]
+    reduce = getattr(torch, "amax" if mode == "max" else mode)
     return reduce(rows if shares is None else rows * shares[..., None], 1)
 
 

@@ -18,7 +18,8 @@ from qat.methods.compensation import compensate
 from qat.methods.layers import Layer, layers_of, left_out
 from qat.methods.learned_rounding import learn_rounding
 from qat.methods.originals import Originals
-from qat.methods.streams import Streams
+from qat.methods.probing import relative_error
+from qat.methods.streams import Streams, outputs_of
 from qat.quantizers import distributed
 from qat.simulation.core import Method, Simulation
 from qat.simulation.injection import Run
@@ -27,6 +28,7 @@ logger = logging.getLogger("qat")
 
 FEW_BITS = 4
 _KEPT = 0.4  # of the way to the next code
+_WORSE = 1.5  # than the noise of the nearest codes, beyond which a rounding is undone
 _PACE = 0.05  # of methods.range_lr, for rounded weights: a scale that moves by a few percent undoes their rounding
 
 
@@ -109,13 +111,24 @@ def is_wanted(simulation: Simulation) -> bool:
 def _round_or_restore(simulation: Simulation, layers: list[Layer], runs: Sequence[Run]) -> list[Layer]:
     originals, tables = Originals(), simulation.quantizers.tables
     ranges = [(part, part.clone()) for table in tables for part in (table.scale, table.offset)]
-    try:
-        with torch.inference_mode(False), torch.no_grad():
-            return _round(Streams(simulation, runs, {layer.quantizer for layer in layers}, originals), layers)
-    except BaseException as error:
+
+    def restore() -> None:
         originals.restore()
         for part, before in ranges:
             part.copy_(before)
+
+    def noise() -> float:
+        return sum(distributed.from_all_ranks(relative_error(outputs_of(simulation, judging, True), exact)))
+
+    judging = runs[:1] if layers and simulation.config.methods.rounding != "nearest" else ()
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            exact = outputs_of(simulation, judging, False)
+            of_nearest = noise()
+            done = _round(Streams(simulation, runs, {layer.quantizer for layer in layers}, originals), layers)
+            of_ours = noise()
+    except BaseException as error:
+        restore()
         if not isinstance(error, Exception) or simulation.config.methods.compensate or distributed.is_distributed():
             error.add_note("It happened while rounding the weights, which are as they were.")
             raise
@@ -124,6 +137,15 @@ def _round_or_restore(simulation: Simulation, layers: list[Layer], runs: Sequenc
             "batch again, and each block on a copy of its arguments. methods.rounding=nearest does not try."
         )
         return []
+    if of_ours <= _WORSE * of_nearest:
+        return done
+    restore()
+    message = (
+        "The weights get only their nearest codes, since rounding them block by block left more noise in the outputs: "
+        f"{of_ours:.2g} of the signal, against {of_nearest:.2g}. methods.rounding=nearest does not try."
+    )
+    warnings.warn(message, QatWarning, stacklevel=2)
+    return []
 
 
 def _round(streams: Streams, layers: list[Layer]) -> list[Layer]:

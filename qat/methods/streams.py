@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +58,28 @@ class Pass(Executor):
 
     def resized_weight(self, quantizer: WeightQuantizer, weight: Tensor) -> Tensor:
         return super().resized_weight(quantizer, weight) if self.is_quantized else weight
+
+
+class _Returning(Pass):
+    """Collects what the outermost calls return."""
+
+    def __init__(self, simulation: Simulation, is_quantized: bool, outputs: list[Tensor], scope: scopes.Scope) -> None:
+        super().__init__(simulation, (), is_quantized, scope)
+        self.outputs, self.is_loss = outputs, scope.is_loss
+
+    def leave(self, module: nn.Module, args: Args, kwargs: Kwargs, result: Any) -> Any:
+        if not self.is_loss:
+            self.outputs += [x.detach().clone() for x in tensors_in(result, 2) if x.is_floating_point() and x.ndim]
+        return result
+
+
+def outputs_of(simulation: Simulation, runs: Sequence[Run], is_quantized: bool) -> list[Tensor]:
+    outputs: list[Tensor] = []
+    begin = partial(_Returning, simulation, is_quantized, outputs)
+    with untouched(simulation.model, training=False), executing(simulation, begin):
+        for run in runs:
+            run()
+    return outputs
 
 
 class Inputs(NamedTuple):

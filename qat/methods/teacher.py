@@ -111,9 +111,9 @@ class Teacher(Method):
                 if (buffer := self.buffer_of.get(name)) is not None:
                     setattr(self, buffer, _laid_out_as(tensor, self.get_buffer(buffer)))
 
-    def _load_from_state_dict(self, stored: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        keys = [key for key in stored if key.startswith(prefix)]
-        self._may_be_rounded &= not keys
+    def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **kwargs: Any) -> None:
+        stored = state_dict
+        self._may_be_rounded &= not any(key.startswith(prefix) for key in stored)
         if prefix + _MARK in stored or not self.has_weights:
             self.drop_weights()
             stored = {prefix + _MARK: self.get_buffer(_MARK)}

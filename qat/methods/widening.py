@@ -132,7 +132,9 @@ class Ladder:
         found = {}
         for site in plan.sites if self._config.target.precisions else ():
             grid = site.inputs.get(0, site.input_grid)
-            for weight in () if grid is None else (plan.quantizers[index] for index in site.weights.values()):
+            if grid is None:
+                continue
+            for weight in (plan.quantizers[index] for index in site.weights.values()):
                 bits = plan.quantizers[grid].spec.bits
                 if f"a{bits}w{weight.spec.bits}" not in self._config.target.precisions:
                     found[weight.name] = self._weight_for(bits, weight.spec) or weight.spec.bits

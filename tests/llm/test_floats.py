@@ -149,7 +149,8 @@ def test_gptq_beats_rounding_and_gains_by_searching_the_scales():
 
 def test_a_step_keeps_the_scales_that_rounding_has_searched_for():
     model, x = nn.Sequential(nn.Linear(64, 32)), torch.randn(128, 64)
-    expected = qat.calibrate(qat.prepare(model, "nvfp4", (x,)), [x]).eval()(x)
+    config = qat.get_config("nvfp4", overrides=["methods.rounding=compensated"])
+    expected = qat.calibrate(qat.prepare(model, config, (x,)), [x]).eval()(x)
     qat.step(model.train())
     assert torch.equal(model.eval()(x), expected)
 

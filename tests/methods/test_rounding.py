@@ -153,6 +153,26 @@ def test_an_input_far_from_zero_is_rounded_for_as_well_as_one_about_zero():
     assert errors[1] < 1.5 * errors[0]
 
 
+def test_a_rounding_that_ends_worse_than_the_nearest_codes_is_undone():
+    class Difference(nn.Module):
+        """The errors of its layers' nearest codes cancel, which those of another rounding do not."""
+
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(64, 16), nn.Linear(64, 16)
+            self.second.load_state_dict(self.first.state_dict())
+
+        def forward(self, x):
+            return self.first(x) - self.second(x + x.flip(0)) + self.second(x.flip(0)) + 0.01 * x[:, :16]
+
+    model, batches = Difference().eval(), list(torch.randn(2, 32, 64))
+    with pytest.warns(qat.QatWarning, match="only their nearest codes.*more noise"):
+        ours = calibrated(copy.deepcopy(model), qat.get_config("w4g32"), batches)
+    nearest = calibrated(copy.deepcopy(model), qat.get_config("w4g32", overrides=[ALONE]), batches)
+    assert torch.equal(ours.first.weight, model.first.weight)
+    assert torch.equal(ours(batches[0]), nearest(batches[0]))
+
+
 def test_learning_its_scales_does_not_undo_a_rounding():
     model, (*batches, x) = nn.Sequential(nn.Linear(64, 16)).eval(), correlated(256, 64, count=5)
     ours = calibrated(copy.deepcopy(model), qat.get_config("a8w4", overrides=["activation=null"]), batches)

@@ -71,8 +71,9 @@ def _markers_to_entries(marked: MarkedModel) -> list[dict[str, Any]]:
             layout = {"axis": stored.axis, "block_size": stored.group}
             entries.append(_entry(value.name, stored.scale, zero_point, stored.qmin, stored.qmax, **layout))
     for node, grid, label in marked.activations():
-        value = node.inputs[0]
-        assert value is not None
+        source = node.inputs[0]
+        assert source is not None
+        value = source
         views = list(_back_through_views(value))
         if next((grids[each] for each in views if each in grids), None) == grid:
             replace_node(node, value)
