@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 export PATH := $(PATH):$(CURDIR)/.venv/llama.cpp/bin
 
-.PHONY: train test quick lint llama.cpp
+.PHONY: train test quick lint docs llama.cpp
 
 train: .venv/.train
 	$(BIN)/python train.py $(ARGS)
@@ -18,6 +18,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
 
 # The tests of GGUF files run them in llama.cpp, and are skipped without it.
 llama.cpp: .venv/llama.cpp/bin/llama-debug

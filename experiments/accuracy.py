@@ -1,4 +1,4 @@
-"""The vision tables of docs/accuracy.md, on Fashion-MNIST.
+"""Small nets on Fashion-MNIST. The first table is that of docs/figures.md.
 
     python experiments/accuracy.py short      # 300 steps on a small depthwise net; test accuracy
     python experiments/accuracy.py ablation   # one method at a time on three small nets; validation accuracy

@@ -1,35 +1,109 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""Every code block of the README and the manual runs, and their links lead somewhere."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
+
+import qat
+from qat.cli import main
+from tests.app.running import SHORT, train
+from tests.llm import llama_cpp
+from tests.llm.tiny import build
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+def blocks(page, language=r"\w*"):
+    return re.findall(rf"^```({language})\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def all_of(language):
+    return [code for page in PAGES for _, code in blocks(page, language)]
+
+
+def words(text):
+    return " ".join(re.sub(r"[-+]?\d[\d.e+]*|-{2,}|\*", "", text).split())  # figures differ between machines
+
+
+def test_no_block_is_of_a_kind_that_nothing_runs():
+    assert {language for page in PAGES for language, _ in blocks(page)} == {"python", "sh", "yaml", "text"}
 
 
 @pytest.mark.slow
-def test_the_examples_run(tmp_path):
-    # In a process of their own, since they register ops and observers. Pages that need more have tests of their own.
-    pages = [
-        "README.md",
-        *(f"docs/{name}.md" for name in ("models", "migrating", "building-blocks", "backends", "export")),
-    ]
-    for number, page in enumerate(pages):
-        code = blocks(ROOT / page, "python")
-        assert code, page
-        (tmp_path / f"page{number}.py").write_text("\n".join(code), encoding="utf-8")
-    command = [sys.executable, "-c", "; ".join(f"import page{number}" for number in range(len(pages)))]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert (tmp_path / "model.onnx").stat().st_size > 0
+def test_the_python_runs_and_prints_what_is_shown(tmp_path):
+    # In a process of its own, since it registers ops and observers.
+    pages = {f"page{number}": blocks(page, "python") for number, page in enumerate(PAGES) if blocks(page, "python")}
+    for name, found in pages.items():
+        (tmp_path / f"{name}.py").write_text("\n".join(code for _, code in found), encoding="utf-8")
+    done = subprocess.run([sys.executable, "-c", f"import {', '.join(pages)}"], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert {"model.onnx", "report.html", "mixed.yaml", "quantized.ckpt"} <= {path.name for path in tmp_path.iterdir()}
+    ((_, shown),) = blocks(ROOT / "docs/accuracy.md", "text")
+    assert words(shown) in words(done.stdout.decode())
+
+
+@pytest.mark.parametrize("text", all_of("yaml"), ids=lambda text: text.split()[1])
+def test_the_yaml_loads(text, tmp_path):
+    (file := tmp_path / "mine.yaml").write_text(text)
+    if "precisions:" in text:
+        assert qat.get_config("a8w8", target=file).activation.qmax == 255
+    else:
+        assert len(qat.get_config(file).rules) > len(qat.get_config(text.split()[1]).rules)
+
+
+def commands():
+    for line in "".join(all_of("sh")).splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "qat-train":
+            yield arguments
+        elif [program, *arguments] != ["make", "test"]:  # which is running
+            assert (program, arguments[0]) == ("make", "train")
+            yield arguments[1].removeprefix("ARGS=").split()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", list(commands()), ids=" ".join)
+def test_the_commands_run(arguments, tmp_path, monkeypatch, capsys):
+    """For a few steps, and with tiny models in place of pretrained ones."""
+    monkeypatch.chdir(tmp_path)
+    line, short = " ".join(arguments), [word for word in SHORT if not word.startswith(("model=", "export=", "data."))]
+    if "data.root=photos" in line:
+        for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(40, 32, 32, 3), dtype=np.uint8)):
+            Path(f"photos/{number % 2}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(f"photos/{number % 2}/{number}.jpg")
+        short = [word for word in short if "experiment=" not in line or not word.startswith("float.")]
+        short += ["model.name=test_resnet", "model.pretrained=false", "data.image_size=32", "data.num_workers=0"]
+    elif "data.source=corpus.txt" in line:
+        name = re.search(r"model\.name=(\S+)", line)[1]
+        build(vocab_size=352, num_hidden_layers=1).save_pretrained(name)
+        llama_cpp.tokenizer("smollm").save_pretrained(name)
+        Path("corpus.txt").write_text(llama_cpp.TEXT * 40, encoding="utf-8")
+        short = [*(word for word in short if not word.startswith("float.")), "data.sequence_length=8"]
+    elif "from_run=" in line:
+        train(*SHORT, folder="outputs/DATE/TIME")
+        short = []
+    else:
+        short.append("model=depthwise")
+    main([*arguments, *short])
+    assert [*tmp_path.rglob("model.onnx"), *tmp_path.rglob("model.gguf")]
+    printed = words(capsys.readouterr().out)
+    for before, shown in re.findall(r"```sh\n([^`]*)```[^`]*```text\n([^`]*)```", PAGES[0].read_text(encoding="utf-8")):
+        assert line not in before or words(shown) in printed
+
+
+def test_the_scripts_and_options_that_the_figures_name_exist():
+    named = re.findall(r"`(?:python )?((?:experiments|examples)/\w+\.py)([^`]*)`", "".join(map(Path.read_text, PAGES)))
+    assert len(named) > 10
+    for script, rest in named:
+        source = (ROOT / script).read_text(encoding="utf-8")
+        assert [option for option in re.findall(r"--[\w-]+", rest) if f'"{option}"' not in source] == [], script
 
 
 def anchors(page):

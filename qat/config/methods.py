@@ -1,4 +1,4 @@
-"""Switches for the methods that win accuracy back. `docs/accuracy.md` says what each one is worth."""
+"""Switches for the methods that win accuracy back. `docs/accuracy.md` explains them."""
 
 from __future__ import annotations
 

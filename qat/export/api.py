@@ -43,15 +43,24 @@ from qat.tables import some
 
 @dataclass(frozen=True)
 class Exported:
-    """What `export` wrote."""
+    """What `export` wrote.
+
+    Attributes:
+        size: In bytes, with the companions.
+        companions: Further files, such as the float model of an `.encodings` file.
+        undelegated: The ops of a `.pte` file that its delegate did not take.
+        inputs: Each has a `name` and a `dtype`. With `integer_io` also a `scale`, a `zero_point`, and the methods
+            `quantize` and `dequantize`.
+        outputs: Likewise.
+    """
 
     path: Path
     format: str
-    size: int  # in bytes, with the companions
-    companions: tuple[Path, ...] = ()  # such as the float model of an .encodings file
-    undelegated: tuple[str, ...] = ()  # the ops of a .pte file that its delegate did not take
+    size: int
+    companions: tuple[Path, ...] = ()
+    undelegated: tuple[str, ...] = ()
     verification: Verification | None = None
-    inputs: tuple[Port, ...] = ()  # with `integer_io`, these have the scales and zero points
+    inputs: tuple[Port, ...] = ()
     outputs: tuple[Port, ...] = ()
 
     def __str__(self) -> str:
@@ -76,7 +85,7 @@ def export(
     """Write a prepared model, or one of its submodules, for a runtime. The model is not changed.
 
     Args:
-        path: Its suffix picks the format: `.onnx`, `.pt2`, `.pte`, `.tflite` or `.encodings`.
+        path: Its suffix picks the format: `.onnx`, `.pt2`, `.pte`, `.tflite`, `.gguf` or `.encodings`.
         example_inputs: A tensor, a tuple of positional arguments, or a mapping of keyword arguments.
         format: Overrides the suffix. `compressed-tensors` writes a folder, and needs no example inputs.
         verify: Batches, each like `example_inputs`, on which to compare the file in its real runtime with the model.

@@ -49,16 +49,23 @@ class Verification:
     """How far a file is from the model in eval mode. A step is one unit of the output's quantizer.
 
     For a float output, it is the unit that a quantizer like the model's last one would have there.
+
+    Attributes:
+        max_steps: The largest gap in any output. None if no activation has a stored range.
+        equal_predictions: The share of equal argmaxes in the first output, if that has an axis of classes.
+        layers: In ONNX Runtime, those that differ, in order. Each is given the file's own input to it.
+        relative_time: The file's time over the float model's, where it was timed.
+        float_layers: The weights of the layers that the runtime ran in float.
     """
 
     runtime: str
-    max_steps: int | None  # None if no activation has a stored range
+    max_steps: int | None
     max_difference: float
-    equal_predictions: float | None  # None if the first output has no axis to choose a class along
+    equal_predictions: float | None
     predictions: int
-    layers: tuple[LayerDifference, ...] | None  # those that differ, in order; None where they were not compared
-    relative_time: float | None = None  # of the file over that of the float model; None where it was not timed
-    float_layers: tuple[str, ...] = ()  # the weights of the layers that the runtime ran in float
+    layers: tuple[LayerDifference, ...] | None
+    relative_time: float | None = None
+    float_layers: tuple[str, ...] = ()
 
     @property
     def first_divergence(self) -> LayerDifference | None:

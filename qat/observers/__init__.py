@@ -1,4 +1,4 @@
-"""Observers: from the values that a tensor takes to its scale and zero point. See `docs/building-blocks.md`."""
+"""Observers: from the values that a tensor takes to its scale and zero point. See `docs/reference.md`."""
 
 from __future__ import annotations
 

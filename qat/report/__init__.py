@@ -1,4 +1,4 @@
-"""Tables and plots for people. `docs/report.md` says how to read them."""
+"""Tables and plots for people. `docs/accuracy.md` says how to read them."""
 
 from qat.report.api import report
 

@@ -1,4 +1,4 @@
-"""What a report holds, as plain data. `docs/report.md` explains each field."""
+"""What a report holds, as plain data. `docs/reference.md` explains each field."""
 
 from __future__ import annotations
 

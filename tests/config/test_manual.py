@@ -1,24 +1,59 @@
+"""The manual's tables of keys are complete, and give the defaults that the code has."""
+
 import dataclasses
 import re
 from pathlib import Path
 
-from qat.config import Methods, Schedule, Spec, Target, get_config
+import pytest
+import yaml
+
+from qat.config import Methods, Schedule, Spec, Target
 from qat.config.quant_config import KEYS
 from qat.config.target import SupportedGrid
 
-PAGE = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+ROOT = Path(__file__).parents[2]
 
 
-def test_every_key_has_a_row():
-    keys = {field.name for cls in (Spec, Schedule, Methods, Target, SupportedGrid) for field in dataclasses.fields(cls)}
-    rows = " ".join(re.findall(r"^\| (`.*?) \|", PAGE, re.MULTILINE))
-    assert [key for key in sorted(keys | set(KEYS)) if f"`{key}`" not in rows] == []
+def rows(page):
+    lines = (ROOT / "docs" / page).read_text(encoding="utf-8").splitlines()
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("| `")]
 
 
-def test_the_examples_work(tmp_path):
-    for name, text in zip(("mine", "tensors", "chip"), re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL), strict=True):
-        (tmp_path / f"{name}.yaml").write_text(text)
-    assert get_config(tmp_path / "mine.yaml").resolve("network.fc", "linear").weight.bits == 8
-    assert get_config("a8w8", target=tmp_path / "chip.yaml").resolve("", "sigmoid").output_activation.qmax == 255
-    assert get_config(tmp_path / "tensors.yaml").rules[1].tensor == ("fc:linear.input",)
-    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], {})
+def keys_in(cell):
+    return re.findall(r"`([\w.]+)`", cell)
+
+
+def test_every_key_has_a_row_and_every_row_a_key():
+    keys = {field.name for cls in (Spec, Schedule, Methods, Target) for field in dataclasses.fields(cls)} | set(KEYS)
+    table = rows("configuration.md")
+    assert {key for row in table for key in keys_in(row[0])} == keys | {
+        "base",
+        "preset",
+        "match",
+        "op",
+        "tensor",
+        "skip",
+    }
+    (of_grids,) = (row[1] for row in table if row[1].startswith("Lists of grids"))
+    assert set(keys_in(of_grids)) == {field.name for field in dataclasses.fields(SupportedGrid)}
+
+
+@pytest.mark.parametrize("field", dataclasses.fields(Methods), ids=lambda field: field.name)
+def test_the_methods_have_their_defaults(field):
+    (row,) = (row for row in rows("configuration.md") if field.name in keys_in(row[0]))
+    shown = yaml.safe_load(f"[{row[1].replace('`', '')}]")
+    value = shown[keys_in(row[0]).index(field.name) if len(shown) > 1 else 0]
+    assert (tuple(value) if isinstance(value, list) else value) == field.default
+
+
+def test_every_setting_and_option_of_the_command_has_a_row():
+    table = rows("training.md")
+    settings = yaml.safe_load((ROOT / "conf/config.yaml").read_text())
+    del settings["defaults"], settings["hydra"]
+    keys = set()
+    for key, value in settings.items():
+        keys |= {f"{key}.{inner}" for inner in value} if isinstance(value, dict) and value else {key}
+    assert keys <= {key for row in table for key in keys_in(row[0])}
+    for group in ("model", "data", "trainer", "logger", "experiment"):
+        (row,) = (row for row in table if keys_in(row[0]) == [group])
+        assert {file.stem for file in (ROOT / "conf" / group).glob("*.yaml")} == set(keys_in(row[1]))

@@ -2,10 +2,8 @@
 
 import copy
 import dataclasses
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import onnx
 import pytest
@@ -201,12 +199,3 @@ def test_a_missing_runtime_gives_the_install_command(monkeypatch):
 def test_import_loads_no_runtime():
     code = "import sys, qat; assert callable(qat.export); assert not {'onnx', 'executorch', 'hydra'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.slow
-def test_the_manuals_example(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "export.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    assert names["result"].verification.max_steps <= 1
