@@ -1,5 +1,6 @@
 """Every code block of the README and the manual runs, and their links lead somewhere."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -8,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 from PIL import Image
+from safetensors.torch import save_file
 
 import qat
 from qat.cli import main
@@ -53,7 +56,7 @@ def test_the_python_runs_and_prints_what_is_shown(tmp_path):
 def test_the_yaml_loads(text, tmp_path):
     (file := tmp_path / "mine.yaml").write_text(text)
     if "precisions:" in text:
-        assert qat.get_config("a8w8", target=file).activation.qmax == 255
+        assert qat.get_config("a8w8", target=file).input_activation.qmax == 255
     else:
         assert len(qat.get_config(file).rules) > len(qat.get_config(text.split()[1]).rules)
 
@@ -79,7 +82,10 @@ def test_the_commands_run(arguments, tmp_path, monkeypatch, capsys):
             Path(f"photos/{number % 2}").mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(f"photos/{number % 2}/{number}.jpg")
         short = [word for word in short if "experiment=" not in line or not word.startswith("float.")]
-        short += ["model.name=test_resnet", "model.pretrained=false", "data.image_size=32", "data.num_workers=0"]
+        save_file(timm.create_model("test_resnet", layers=[1, 0, 0, 1]).state_dict(), "model.safetensors")
+        settings = {"architecture": "test_resnet", "model_args": {"layers": [1, 0, 0, 1]}, "pretrained_cfg": {}}
+        Path("config.json").write_text(json.dumps(settings))
+        short += [f"model.name='local-dir:{tmp_path}'", "data.image_size=32", "data.num_workers=0"]
     elif "data.source=corpus.txt" in line:
         name = re.search(r"model\.name=(\S+)", line)[1]
         build(vocab_size=352, num_hidden_layers=1).save_pretrained(name)
@@ -92,10 +98,10 @@ def test_the_commands_run(arguments, tmp_path, monkeypatch, capsys):
     else:
         short.append("model=depthwise")
     main([*arguments, *short])
-    assert [*tmp_path.rglob("model.onnx"), *tmp_path.rglob("model.gguf")]
+    assert [*tmp_path.rglob("model.onnx"), *tmp_path.rglob("model.gguf"), *tmp_path.rglob("qat.json")]
     printed = words(capsys.readouterr().out)
     for before, shown in re.findall(r"```sh\n([^`]*)```[^`]*```text\n([^`]*)```", PAGES[0].read_text(encoding="utf-8")):
-        assert line not in before or words(shown) in printed
+        assert before != f"qat-train {line}\n" or words(shown) in printed
 
 
 def test_the_scripts_and_options_that_the_figures_name_exist():

@@ -7,4 +7,5 @@ preset:
   input_activation:
     format: e2m1
   methods:
+    smooth: true
     compensate_ranges: true

@@ -8,3 +8,5 @@ preset:
   input_activation:
     <<: *blocks
     observer: minmax
+  methods:
+    smooth: false

@@ -28,6 +28,8 @@ def test_every_key_has_a_row_and_every_row_a_key():
     table = rows("configuration.md")
     assert {key for row in table for key in keys_in(row[0])} == keys | {
         "base",
+        "bits",
+        "dtype",
         "preset",
         "match",
         "op",
@@ -40,7 +42,7 @@ def test_every_key_has_a_row_and_every_row_a_key():
 
 @pytest.mark.parametrize("field", dataclasses.fields(Methods), ids=lambda field: field.name)
 def test_the_methods_have_their_defaults(field):
-    (row,) = (row for row in rows("configuration.md") if field.name in keys_in(row[0]))
+    row = [row for row in rows("configuration.md") if field.name in keys_in(row[0])][-1]  # the schedule comes first
     shown = yaml.safe_load(f"[{row[1].replace('`', '')}]")
     value = shown[keys_in(row[0]).index(field.name) if len(shown) > 1 else 0]
     assert (tuple(value) if isinstance(value, list) else value) == field.default
