@@ -38,7 +38,12 @@ Scores = dict[str, float]  # perplexity, by what was measured
 
 HELD_OUT_SEED = 0
 PRECISIONS = ("w4g32", "w3g32", "w2g32")
-_PLAIN = ("weight.mapping=symmetric", "methods.compensate_ranges=false", "methods.rounding=nearest")
+_PLAIN = (
+    "weight.mapping=symmetric",
+    "methods.compensate_ranges=false",
+    "methods.rounding=nearest",
+    "methods.smooth=false",
+)
 # Of the float model after its fine-tuning. The first is what the others win back from.
 CALIBRATIONS = {
     "min-max rounding": (*_PLAIN, "weight.observer=minmax", "weight.learned=false"),
