@@ -129,7 +129,9 @@ def test_the_error_on_unseen_inputs_falls(name, grid):
     torch.testing.assert_close(ours(x), quantized)  # the weights themselves lie on the grid
 
 
-@pytest.mark.parametrize("precision", ["w4g32", "w4g32 weight.mapping=affine", "w2g32", "nvfp4 activation=null"])
+@pytest.mark.parametrize(
+    "precision", ["w4g32", "w4g32 weight.mapping=affine", "w2g32", "nvfp4 activation=null methods.rounding=compensated"]
+)
 def test_remainders_change_no_code(precision):
     name, *overrides = precision.split()
     model, (*batches, x) = nn.Sequential(nn.Linear(64, 16)).eval(), correlated(64, 64, axis=-1, count=5)

@@ -64,9 +64,9 @@ class Detecting(lightning.LightningModule):
         return torch.optim.Adam(self.parameters(), 1e-4)
 
 
-def fitted(make):
+def fitted(make, precision="a8w8"):
     module, images = Detecting(make()), torch.rand(2, 3, SIZE, SIZE)
-    callback = qat.QuantizationAwareTraining(qat.get_config("a8w8", overrides=["schedule.calibration_batches=1"]))
+    callback = qat.QuantizationAwareTraining(qat.get_config(precision, overrides=["schedule.calibration_batches=1"]))
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     trainer = lightning.Trainer(max_steps=2, accelerator="cpu", callbacks=[callback], **quiet)
     trainer.fit(module, torch.utils.data.DataLoader([images] * 2, batch_size=None))
@@ -94,9 +94,14 @@ def test_a_detector_trains_and_an_image_s_result_does_not_depend_on_its_place(ma
     torch.testing.assert_close(found(module, images[[1, 1, 0]])[2], first)
 
 
-def test_ssdlite_exports_with_its_post_processing(tmp_path):
-    module, images = fitted(ssdlite)
-    qat.export(module.net, tmp_path / "model.onnx", ([images[0]],), dynamic_axes={})
+@pytest.mark.parametrize("precision", ["a8w8", "a16w8"])
+def test_ssdlite_exports_with_its_post_processing(tmp_path, precision):
+    """A net of random weights amplifies one flipped code, so at 8 bits each layer is compared on its own input."""
+    module, images = fitted(ssdlite, precision)
+    result = qat.export(module.net, tmp_path / "model.onnx", ([images[0]],), dynamic_axes={}, verify=True)
     boxes, scores, labels = load_runner(tmp_path / "model.onnx")(images[1])
     assert boxes.shape == (10, 4) and labels.shape == (10,)
-    torch.testing.assert_close(scores, found(module, images[1:])[0], atol=0.02, rtol=0)
+    if precision == "a8w8":
+        assert all(layer.max_steps <= 1 and layer.share < 1e-3 for layer in result.verification.layers)
+    else:
+        torch.testing.assert_close(scores, found(module, images[1:])[0], atol=0.002, rtol=0)
