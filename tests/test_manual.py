@@ -32,10 +32,11 @@ def test_no_block_is_of_a_kind_that_nothing_runs():
 @pytest.mark.slow
 def test_the_python_runs_and_prints_what_is_shown(tmp_path):
     # In a process of its own, since it registers ops and observers.
-    pages = {f"page{number}": blocks(page, "python") for number, page in enumerate(PAGES) if blocks(page, "python")}
+    pages = {f"page_{page.stem}": blocks(page, "python") for page in PAGES if blocks(page, "python")}
     for name, found in pages.items():
         (tmp_path / f"{name}.py").write_text("\n".join(code for _, code in found), encoding="utf-8")
-    done = subprocess.run([sys.executable, "-c", f"import {', '.join(pages)}"], cwd=tmp_path, capture_output=True)
+    program = f"import {', '.join(pages)}; assert page_export.result.verification.max_steps <= 1"
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     assert {"model.onnx", "report.html", "mixed.yaml", "quantized.ckpt"} <= {path.name for path in tmp_path.iterdir()}
     ((_, shown),) = blocks(ROOT / "docs/accuracy.md", "text")

@@ -168,7 +168,7 @@ def test_a_model_trains_on_kernels_as_on_the_reference(device, preset):
     x = torch.randn(3, 5, 64, device=device)
 
     def train(model):
-        qat.calibrate(qat.prepare(model, qat.get_config(preset, overrides=["methods.rounding=nearest"]), (x,)), [x])
+        qat.calibrate(qat.prepare(model, preset, (x,)), [x])
         optimizer = torch.optim.SGD(model.parameters(), 0.5)
         for gain in (1, 9, 3):
             optimizer.zero_grad()

@@ -31,7 +31,7 @@ def exported(model, config, x, path):
 def test_the_file_rounds_inputs_and_weights_as_the_simulation(tmp_path, preset, elements, scales, runtime):
     model, x = nn.Sequential(nn.Linear(96, 96, bias=False)), blocks().view(2, 12, 96)
     model[0].weight.data = torch.randn(96).diag()  # each sum has one term, so equal inputs give equal bits
-    run, stored = exported(model, {"base": preset, "methods": {"rounding": "nearest"}}, x, tmp_path / "model.onnx")
+    run, stored = exported(model, preset, x, tmp_path / "model.onnx")
     assert runtime in run.name
     assert (stored["0.weight"].data_type, stored["0.weight/scale"].data_type) == (elements, scales)
     x = torch.cat([x, 3 * x[:1]])

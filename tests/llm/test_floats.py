@@ -18,7 +18,6 @@ pytestmark = pytest.mark.filterwarnings("error::qat.QatWarning", "ignore:As .*fa
 
 PRESETS = ["fp8", "mxfp8", "mxfp4", "nvfp4"]
 ATTENTION = "model.layers.0.self_attn"
-NEAREST = "methods.rounding=nearest"
 INT8 = {"format": "int", "bits": 8}
 
 
@@ -67,7 +66,7 @@ def test_layers_that_vllm_joins_share_their_tensor_scale(tmp_path):
     def scales(gain, folder):
         model = in_bfloat16(build())
         model.get_submodule(QUERY).weight.data *= gain
-        stored = assert_round_trip(calibrated(model, "nvfp4", NEAREST), tmp_path / folder)
+        stored = assert_round_trip(calibrated(model, "nvfp4"), tmp_path / folder)
         return {stored[f"{ATTENTION}.{name}_proj.weight_global_scale"].item() for name in "qkv"}
 
     assert len(scales(9, "near")) == 1
@@ -136,7 +135,7 @@ def test_gptq_beats_rounding_and_gains_by_searching_the_scales():
     def error(preset, *overrides):
         torch.manual_seed(0)
         model, x = nn.Sequential(nn.Linear(64, 32)), torch.randn(512, 8) @ torch.randn(8, 64) + torch.randn(512, 64)
-        expected, config = model(x), qat.get_config(preset, overrides=["activation=null", NEAREST, *overrides])
+        expected, config = model(x), qat.get_config(preset, overrides=["activation=null", *overrides])
         qat.calibrate(qat.prepare(model, config, (x,)), [x])
         if overrides:
             assert torch.equal(model.eval()(x), nn.functional.linear(x, *model.parameters()))
@@ -156,7 +155,7 @@ def test_a_step_keeps_the_scales_that_rounding_has_searched_for():
 
 
 def test_a_checkpoint_and_the_report_take_two_levels():
-    model = calibrated(build(), "nvfp4", "kv_cache.format=e5m2", NEAREST)
+    model = calibrated(build(), "nvfp4", "kv_cache.format=e5m2")
     restored = qat.prepare(build(), "a8w8", {"input_ids": tokens(), "use_cache": False})
     restored.load_state_dict(model.state_dict())
     assert torch.equal(logits(restored.eval()), logits(model))
