@@ -1,4 +1,4 @@
-"""Rounds the layers of a block in turn, so that from the quantized model's inputs each gives the float model's outputs.
+"""Rounds the layers of a block in turn, so that after the rounded layers each gives the float model's outputs.
 
 A layer is first fitted to those outputs by least squares, which takes up what it can of the error that reaches it.
 That fit is then rounded with `gptq.py`, and the bias takes the mean of what is left. `methods.compensate` without
@@ -36,6 +36,7 @@ from qat.simulation.sites import Site
 # so that they are not taken for all there is.
 _OF_MEAN, _OF_OWN, _FOR_WIDTH = 0.002, 0.02, 1.0
 _GPTQ_DAMPING = 0.05
+_FOR_SIZE = 0.1  # what a head's weight costs more, for each time that it has the mean power of its output's weights
 _MOVES = 64  # of single weights to other codes, in each output
 _ROWS, _ROWS_FOR_WIDTH = 2**15, 128  # input vectors that are enough: for any layer, and for each of its inputs
 _POSITIONS = 1024  # of a convolution in one sample; beyond that they are thinned
@@ -67,13 +68,14 @@ class _Moments:
 
     def add(self, exact: _Seen, quantized: _Seen | None) -> None:
         wanted, vectors = exact[0].float().nan_to_num(0, 0, 0), exact[1]
-        is_paired = quantized is not None and correspond(wanted, quantized[0])
-        given = quantized[0].float() if quantized is not None and is_paired else wanted
+        given = wanted
+        if quantized is not None and quantized[0].shape == wanted.shape:
+            given = quantized[0].float().where(correspond(wanted, quantized[0]), wanted)
         rows = vectors(given)
         x, e = rows.mean(1, keepdim=True), torch.zeros_like(self.e)
         rows = rows - x
         self.xx.baddbmm_(rows.mT, rows)
-        if is_paired:
+        if given is not wanted:
             errors = vectors(wanted - given) @ self.layer.by_input(self.layer.weight.float())
             self.xe.baddbmm_(rows.mT, errors)
             e = errors.mean(1, keepdim=True)
@@ -112,7 +114,7 @@ def compensate(streams: Streams, stage: list[Layer]) -> list[Layer]:
     with untouched(streams.simulation.model, training=False):
         found = _measure(streams, stage, is_gptq)
     with torch.autocast(streams.simulation.quantizers.device.type, enabled=False):
-        for stack in _stacks(found):
+        for stack in _stacks(streams.simulation, found):
             _rewrite(streams, stack, is_gptq)
     return [moments.layer for moments in found]
 
@@ -198,11 +200,12 @@ def _measure(streams: Streams, stage: list[Layer], is_gptq: bool) -> list[_Momen
     return [found[layer] for layer in stage if layer in found]
 
 
-def _stacks(found: list[_Moments]) -> Iterator[list[_Moments]]:
+def _stacks(simulation: Simulation, found: list[_Moments]) -> Iterator[list[_Moments]]:
     """Layers of one shape and spec are rounded side by side, since the time goes into launches for each input."""
     stacks: dict[Any, list[_Moments]] = defaultdict(list)
     for moments in found:
-        kind, size = (moments.layer.quantizer.spec, moments.xe.shape), max(moments.xe.numel(), moments.xx.numel())
+        kind = moments.layer.quantizer.spec, moments.xe.shape, _is_head(simulation, moments.layer)
+        size = max(moments.xe.numel(), moments.xx.numel())
         if (len(stacks[kind]) + 1) * size > _STACK_ELEMENTS and stacks[kind]:
             yield stacks.pop(kind)
         stacks[kind].append(moments)
@@ -225,12 +228,13 @@ def _rewrite(streams: Streams, stack: list[_Moments], is_gptq: bool) -> None:
     target = stacked(lambda layer: layer.weight.float())
     target = (target + curvature.solve(curvature.ordered(torch.cat([moments.xe for moments in stack])))) * gains
     searches = _may_search(simulation, layers)
+    emphasis = _emphasis(target) if not is_gptq and _is_head(simulation, layers[0]) else target.new_zeros(1, 1, 1)
     if searches:
-        _search_ranges(layers, apart(target), apart(curvature.costs.expand_as(target)))
+        _search_ranges(layers, apart(target), apart((curvature.costs * (1 + emphasis)).expand_as(target)))
     parameters = (stacked(lambda layer, i=i: layer.spread(layer.quantizer.parameters()[i])) for i in range(2))  # type: ignore[misc]
     grid = gptq.Grid(layers[0].quantizer.format, *parameters)
     if searches and isinstance(grid.format, Integers) and not is_gptq:
-        rounded, grid = _best_of_trials(target, grid, curvature, layers)
+        rounded, grid = _best_of_trials(target, grid, curvature, emphasis, layers)
     else:
         rounded, _ = gptq.round_in_turn(target, grid, curvature)
     rounded, remainders = gptq.descend(target, rounded, grid, curvature, 0 if is_gptq else _MOVES)
@@ -247,6 +251,16 @@ def _rewrite(streams: Streams, stack: list[_Moments], is_gptq: bool) -> None:
             layer.shift(moments.e + moments.x.mT @ layer.by_input(before - layer.weight))
         for tensor in (*written, layer.quantizer.parameters().scale):
             distributed.take_from_first_rank([tensor])
+
+
+def _is_head(simulation: Simulation, layer: Layer) -> bool:
+    return any(site.plan.kind != "conv" and simulation.flow.nodes[site.plan.node].returned for site in layer.sites)
+
+
+def _emphasis(weights: Tensor) -> Tensor:
+    """Only the largest logits count, and they come from their largest weights, which the mean error would clip."""
+    power = weights.square()
+    return (power / power.mean(1, keepdim=True)).nan_to_num_(0) * _FOR_SIZE
 
 
 def _may_search(simulation: Simulation, layers: list[Layer]) -> bool:
@@ -271,7 +285,7 @@ def _search_ranges(layers: list[Layer], targets: Iterator[Tensor], costs: Iterat
 
 
 def _best_of_trials(
-    target: Tensor, grid: gptq.Grid, curvature: gptq.Curvature, layers: list[Layer]
+    target: Tensor, grid: gptq.Grid, curvature: gptq.Curvature, emphasis: Tensor, layers: list[Layer]
 ) -> tuple[Tensor, gptq.Grid]:
     """Round with several scales side by side. Each output, or each layer if it has one range, keeps its best."""
     width, outputs = target.shape[1:]
@@ -282,7 +296,9 @@ def _best_of_trials(
     targets, offsets = (x.repeat(1, 1, len(factors)) for x in (target, grid.offset))
     scales = grid.format.storable((grid.scale[:, :, None] * factors[:, None]).flatten(2))
     rounded, costs = gptq.round_in_turn(targets, gptq.Grid(grid.format, scales, offsets), curvature)
-    costs = costs.unflatten(2, (-1, outputs))
+    surcharges = emphasis * curvature.gram.diagonal(dim1=1, dim2=2)[:, :, None]
+    errors = (rounded - targets).unflatten(2, (-1, outputs)).square_()
+    costs = costs.unflatten(2, (-1, outputs)) + errors.mul_(surcharges[:, :, None]).sum(1, keepdim=True)
     for layer, own in zip(layers, costs.chunk(len(layers)), strict=True):
         if layer.quantizer.block is None:
             own.copy_(own.sum((0, 3), keepdim=True))

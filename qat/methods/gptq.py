@@ -14,6 +14,7 @@ from torch import Tensor
 from qat.backends.formats import NumberFormat
 
 _COLUMNS = 128  # whose corrections are found in one matrix product
+_MOVES_PER_WAIT = 16  # for the device, to learn whether any weight still moves
 
 
 class Grid(NamedTuple):
@@ -85,11 +86,11 @@ def descend(weight: Tensor, rounded: Tensor, grid: Grid, curvature: Curvature, c
     gram, rounded = curvature.gram, rounded.clone()
     power = gram.diagonal(dim1=1, dim2=2)[:, :, None]
     remainders = gram @ (weight - rounded) / power
-    for _ in range(count):
+    for step in range(count):
         moves = grid.nearest(rounded + remainders).sub_(rounded)
         gain, best = (2 * remainders).sub_(moves).mul_(moves).mul_(power).max(1, keepdim=True)
         move = moves.gather(1, best) * (gain > 0)
-        if not move.any():
+        if step % _MOVES_PER_WAIT == 0 and not move.any():
             break
         rounded.scatter_add_(1, best, move)
         remainders.sub_(gram.take_along_dim(best, 2).mul_(move).div_(power))

@@ -13,6 +13,7 @@ from qat.intercept.dataflow import PARAMETER
 from qat.intercept.scopes import module_path
 from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.core import Simulation
+from qat.simulation.deployed import DeployedLayer
 from qat.simulation.sites import Site
 
 
@@ -67,6 +68,10 @@ class Layer:
         return quantizer.format.reference(
             quantizer.scaled(self.weight.float()), *quantizer.parameters(), quantizer.block
         )
+
+    def rounded(self, weight: Tensor) -> Tensor:
+        """`weight`, as a pass reads it, on its grid."""
+        return DeployedLayer.of(self.sites[0], self.quantizer).values(weight)
 
     def next_values(self, sides: Tensor) -> Tensor:
         """The neighbours of `values` on these sides."""

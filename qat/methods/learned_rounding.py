@@ -23,6 +23,7 @@ from qat.methods.streams import Inputs, Pass, Streams, correspond
 from qat.quantizers import distributed
 from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer
+from qat.simulation.executor import apply_own_grid
 from qat.simulation.sites import Site
 
 # Adam's steps: in the gap between two codes, in the logarithm of a scale, and in a layer's mean output.
@@ -110,13 +111,14 @@ class _Learning(Pass):
         self.variables, self.weights, self.dropped = variables, weights, dropped
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
-        if quantizer in self.variables.log_scales and x.numel():
-            scale, offset = quantizer.parameters()
-            quantized = quantizer.format.quantize_dequantize(
-                x, scale * self.variables.log_scales[quantizer].exp(), offset
-            )
+        if not (quantizer.ready and x.numel()):
+            return x
+        if quantizer.table is None:
+            quantized = apply_own_grid(quantizer, x)
         else:
-            quantized = super().activation(quantizer, x)
+            (scale, offset), log_scale = quantizer.parameters(), self.variables.log_scales.get(quantizer)
+            scale = scale if log_scale is None else scale * log_scale.exp()
+            quantized = quantizer.format.quantize_dequantize(x, scale, offset)
         if not self.dropped or quantizer.spec.bits > _FEW_BITS:
             return quantized
         return torch.where(torch.rand_like(x) < self.dropped, x, quantized)

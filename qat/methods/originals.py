@@ -8,13 +8,16 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+_BYTES = 2**30
+
 
 class Originals:
-    """Those of the block at hand stay on their device. The others wait in the host's memory."""
+    """The first `_BYTES` of them stay on their device, as do those of the block at hand. The host holds the others."""
 
     def __init__(self) -> None:
         self._values: dict[Tensor, Tensor] = {}
         self.recent: list[Tensor] = []
+        self._bytes = 0
 
     def keep(self, tensors: Iterable[Tensor]) -> None:
         """Call it before changing them."""
@@ -25,7 +28,9 @@ class Originals:
 
     def put_away(self) -> None:
         for tensor in self.recent:
-            self._values[tensor] = self._values[tensor].cpu()
+            self._bytes += tensor.nbytes
+            if self._bytes > _BYTES:
+                self._values[tensor] = self._values[tensor].cpu()
         self.recent = []
 
     @contextmanager

@@ -18,8 +18,8 @@ from qat.methods.compensation import compensate
 from qat.methods.layers import Layer, layers_of, left_out
 from qat.methods.learned_rounding import learn_rounding
 from qat.methods.originals import Originals
-from qat.methods.probing import relative_error
-from qat.methods.streams import Streams, outputs_of
+from qat.methods.probing import outputs_of, relative_error
+from qat.methods.streams import Streams
 from qat.quantizers import distributed
 from qat.simulation.core import Method, Simulation
 from qat.simulation.injection import Run
@@ -27,13 +27,16 @@ from qat.simulation.injection import Run
 logger = logging.getLogger("qat")
 
 FEW_BITS = 4
-_KEPT = 0.4  # of the way to the next code
 _WORSE = 1.5  # than the noise of the nearest codes, beyond which a rounding is undone
 _PACE = 0.05  # of methods.range_lr, for rounded weights: a scale that moves by a few percent undoes their rounding
 
 
 class Rounding(Method):
-    """`methods.compensate` leaves the weights on their grids, and holds those for good. Otherwise training goes on."""
+    """Leaves the weights on their grids, which `methods.compensate` then holds for good.
+
+    A weight so keeps its code until training has moved it by half a step. Left near the next code, where its float
+    value may lie, it would flip with the gradients' noise, and the errors of its layer would no longer cancel.
+    """
 
     def __init__(self, simulation: Simulation) -> None:
         super().__init__()
@@ -107,6 +110,19 @@ def is_wanted(simulation: Simulation) -> bool:
     return methods.compensate or methods.rounding == "learned" or (methods.rounding == "compensated" and has_few_bits)
 
 
+class _Judge:
+    """The noise that some layers' weights, on their grids, leave in the outputs of one batch."""
+
+    def __init__(self, simulation: Simulation, layers: list[Layer], runs: Sequence[Run]) -> None:
+        self.simulation, self.changes = simulation, {layer.quantizer: layer.rounded for layer in layers}
+        is_gptq = simulation.config.methods.rounding == "nearest"
+        self.batches = [(run, outputs_of(simulation, run)) for run in (runs[:1] if layers and not is_gptq else ())]
+
+    def noise(self) -> float:
+        errors = (relative_error(outputs_of(self.simulation, run, self.changes), exact) for run, exact in self.batches)
+        return sum(distributed.from_all_ranks(sum(errors)))
+
+
 @torch.no_grad()
 def _round_or_restore(simulation: Simulation, layers: list[Layer], runs: Sequence[Run]) -> list[Layer]:
     originals, tables = Originals(), simulation.quantizers.tables
@@ -117,16 +133,12 @@ def _round_or_restore(simulation: Simulation, layers: list[Layer], runs: Sequenc
         for part, before in ranges:
             part.copy_(before)
 
-    def noise() -> float:
-        return sum(distributed.from_all_ranks(relative_error(outputs_of(simulation, judging, True), exact)))
-
-    judging = runs[:1] if layers and simulation.config.methods.rounding != "nearest" else ()
     try:
         with torch.inference_mode(False), torch.no_grad():
-            exact = outputs_of(simulation, judging, False)
-            of_nearest = noise()
+            judge = _Judge(simulation, layers, runs)
+            of_nearest = judge.noise()
             done = _round(Streams(simulation, runs, {layer.quantizer for layer in layers}, originals), layers)
-            of_ours = noise()
+            of_ours = judge.noise()
     except BaseException as error:
         restore()
         if not isinstance(error, Exception) or simulation.config.methods.compensate or distributed.is_distributed():
@@ -165,10 +177,6 @@ def _round(streams: Streams, layers: list[Layer]) -> list[Layer]:
             layer.remainders = None
         streams.originals.put_away()
         done += rounded
-    for layer in () if switches.compensate else done:
-        with streams.originals.in_place([layer.parameter]):
-            original = layer.weight.clone()
-        _keep_remainder(layer, original)
     return done
 
 
@@ -181,10 +189,3 @@ def _by_block(streams: Streams, layers: list[Layer], depths: dict[str, int]) -> 
         paths = lineage(nodes[layer.sites[0].plan.node].path)
         found[next(filter(blocks.__contains__, paths), paths[-1])].append(layer)
     return found
-
-
-def _keep_remainder(layer: Layer, original: Tensor) -> None:
-    """Move each weight back towards its float value, as far as it safely keeps its code, for training."""
-    value = layer.values()
-    rest = layer.quantizer.scaled(original.float()) - value
-    layer.write(value + rest.abs().minimum(_KEPT * (layer.next_values(rest) - value).abs()).copysign(rest))

@@ -1,4 +1,4 @@
-"""The inputs of one block after another, as the float model and the quantized one give them.
+"""The inputs of one block after another, as the float weights and the quantized ones give them.
 
 A block is run again on what it was called with. Where it reads only the results and the arguments of the block before,
 those are handed on. Otherwise the model is run up to it.
@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +23,7 @@ from qat.quantizers.ranges import Quantizer
 from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.core import Simulation
 from qat.simulation.deployed import DeployedLayer
-from qat.simulation.executor import Executor, apply_own_grid
+from qat.simulation.executor import Executor
 from qat.simulation.injection import Run, executing
 from qat.simulation.sites import Site
 
@@ -36,7 +35,10 @@ class Enough(BaseException):
 
 
 class Pass(Executor):
-    """Eval mode, in float or quantized. The weights in `rewritten` are taken as they are stored, and so are biases."""
+    """Eval mode, with float or quantized weights. Those in `rewritten` are taken as they are stored, and so are biases.
+
+    Activations stay in float. A layer that is fitted to their noise gives up signal, which training cannot win back.
+    """
 
     def __init__(
         self, simulation: Simulation, rewritten: Container[Quantizer], is_quantized: bool, scope: scopes.Scope
@@ -45,11 +47,7 @@ class Pass(Executor):
         self.rewritten, self.is_quantized = rewritten, is_quantized
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
-        if not (self.is_quantized and quantizer.ready and x.numel()):
-            return x
-        if quantizer.table is None:
-            return apply_own_grid(quantizer, x)
-        return quantizer.format.quantize_dequantize(x, *quantizer.parameters())
+        return x
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
         if quantizer in self.rewritten or not (self.is_quantized and quantizer.ready):
@@ -58,28 +56,6 @@ class Pass(Executor):
 
     def resized_weight(self, quantizer: WeightQuantizer, weight: Tensor) -> Tensor:
         return super().resized_weight(quantizer, weight) if self.is_quantized else weight
-
-
-class _Returning(Pass):
-    """Collects what the outermost calls return."""
-
-    def __init__(self, simulation: Simulation, is_quantized: bool, outputs: list[Tensor], scope: scopes.Scope) -> None:
-        super().__init__(simulation, (), is_quantized, scope)
-        self.outputs, self.is_loss = outputs, scope.is_loss
-
-    def leave(self, module: nn.Module, args: Args, kwargs: Kwargs, result: Any) -> Any:
-        if not self.is_loss:
-            self.outputs += [x.detach().clone() for x in tensors_in(result, 2) if x.is_floating_point() and x.ndim]
-        return result
-
-
-def outputs_of(simulation: Simulation, runs: Sequence[Run], is_quantized: bool) -> list[Tensor]:
-    outputs: list[Tensor] = []
-    begin = partial(_Returning, simulation, is_quantized, outputs)
-    with untouched(simulation.model, training=False), executing(simulation, begin):
-        for run in runs:
-            run()
-    return outputs
 
 
 class Inputs(NamedTuple):
@@ -258,9 +234,9 @@ def _is_same(result: Tensor, value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype == result.dtype and torch.equal(result, value)
 
 
-def correspond(exact: Tensor, quantized: Tensor) -> bool:
+def correspond(exact: Tensor, quantized: Tensor) -> Tensor:
     """Whether two tensors hold the same things in the same places. A router or a detector may have chosen others."""
     if exact.shape != quantized.shape or not exact.numel():
-        return False
+        return exact.new_zeros((), dtype=torch.bool)
     exact = exact.float()
-    return bool((quantized - exact).square().mean() < 0.5 * exact.square().mean())
+    return (quantized - exact).square().mean() < 0.5 * exact.square().mean()

@@ -132,18 +132,38 @@ def test_the_error_on_unseen_inputs_falls(name, grid):
 @pytest.mark.parametrize(
     "precision", ["w4g32", "w4g32 weight.mapping=affine", "w2g32", "nvfp4 activation=null methods.rounding=compensated"]
 )
-def test_remainders_change_no_code(precision):
+def test_small_steps_of_noise_change_no_code(precision):
     name, *overrides = precision.split()
     model, (*batches, x) = nn.Sequential(nn.Linear(64, 16)).eval(), correlated(64, 64, axis=-1, count=5)
     model[0].weight.data += 0.05  # for zero points off the middle
-    kept, on_grid = (
-        calibrated(
-            copy.deepcopy(model), qat.get_config(name, overrides=[*overrides, f"methods.compensate={on}"]), batches
-        )
-        for on in (False, True)
-    )
-    assert not torch.equal(kept[0].weight, on_grid[0].weight)
-    assert torch.equal(kept(x), on_grid(x))
+    before = calibrated(model, qat.get_config(name, overrides=overrides), batches)(x)
+    step = qat.quantizers(model)["0.weight"].scale.abs().min()
+    model[0].weight.data += 0.2 * step * torch.randn(16, 64).sign()
+    assert torch.equal(model(x), before)
+
+
+def test_the_noise_of_activations_does_not_shrink_the_weights():
+    """Least squares would weigh a noisy input down, and so lose its signal for good."""
+    plain, batches = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32)), correlated(256, 32)
+    weak = torch.randn(4, 256, 32) * 0.3
+    settings = [qat.get_config("a4w4", overrides=f"activation.bits={bits}") for bits in (2, 8)]
+    coarse, fine = (calibrated(copy.deepcopy(plain), each, list(torch.stack(batches) + weak)) for each in settings)
+    assert torch.equal(coarse[2].weight, fine[2].weight)
+    assert (coarse[2].weight * plain[2].weight).sum() > 0.9 * plain[2].weight.square().sum()
+
+
+def test_a_head_keeps_the_large_weights_that_give_its_largest_logits(monkeypatch):
+    """Each class has one feature of its own, which is large only in its own inputs."""
+    plain, classes = nn.Sequential(nn.Linear(512, 64)), torch.arange(64)
+    plain[0].weight.data.normal_()[classes, classes] = 6
+    *batches, x = torch.randn(9, 64, 512) * 0.3
+    x[classes, classes] = 5
+    errors = []
+    for surcharge in (compensation._FOR_SIZE, 0):
+        monkeypatch.setattr(compensation, "_FOR_SIZE", surcharge)
+        ours = calibrated(copy.deepcopy(plain), qat.get_config("a8w4", overrides="activation=null"), batches)
+        errors.append(F.mse_loss(ours(x).diagonal(), plain(x).diagonal()))
+    assert errors[0] < 0.5 * errors[1]
 
 
 def test_an_input_far_from_zero_is_rounded_for_as_well_as_one_about_zero():
@@ -427,15 +447,10 @@ def test_few_bits_are_rounded_well_by_default(precision):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_each_weight_keeps_its_code_and_lies_as_near_to_its_float_value_as_that_allows(dtype):
-    plain, batches = mlp(32, 8).to(dtype), [x.to(dtype) for x in correlated(64, 32)]
-    settings = [qat.get_config("w4g32", overrides=f"methods.compensate={on}") for on in (False, True)]
-    kept, on_grid = (calibrated(copy.deepcopy(plain), each, batches).eval() for each in settings)
-    assert torch.equal(kept(batches[0]), on_grid(batches[0]))
-    step, value = scales(kept)["0.weight"], on_grid[0].weight.float()
-    low, high = (value / step + side for side in (-0.4, 0.4))
-    expected = (plain[0].weight / step).clamp(low, high).clamp(-8, 7)
-    torch.testing.assert_close(kept[0].weight / step, expected, atol=0.07, rtol=0)
+def test_each_weight_lies_on_its_grid(dtype):
+    model = calibrated(mlp(32, 8).to(dtype), "w4g32", [x.to(dtype) for x in correlated(64, 32)])
+    codes = model[0].weight / scales(model)["0.weight"]
+    torch.testing.assert_close(codes, codes.round().clamp(-8, 7), atol=0.04, rtol=0)
 
 
 def test_eight_bits_a_frozen_layer_and_a_trained_model_keep_their_weights():
