@@ -40,6 +40,15 @@ def small_resnet() -> nn.Module:
     return nn.Sequential(*stem, halving(12, 16), halving(16, 32), *head)
 
 
+def inverted_residuals() -> nn.Module:
+    from torchvision.models import MobileNetV2
+
+    stages = [[1, 16, 1, 1], [4, 32, 2, 2], [4, 64, 2, 2]]  # expansion, channels, blocks, stride
+    network = MobileNetV2(10, width_mult=0.5, inverted_residual_setting=stages, dropout=0.0)
+    network.features[0][0] = nn.Conv2d(1, 16, 3, 2, 1, bias=False)
+    return network
+
+
 class SmallViT(nn.Module):
     def __init__(self, width: int = 32) -> None:
         super().__init__()
@@ -63,6 +72,7 @@ def for_small_images(name: str) -> nn.Module:
 
 NETWORKS = {
     "depthwise": DepthwiseNet,
+    "inverted": inverted_residuals,
     "resnet6": small_resnet,
     "vit": SmallViT,
     "resnet18": functools.partial(for_small_images, "resnet18"),

@@ -25,7 +25,7 @@ import language
 import pretrained_few_bits
 import torch
 from pretrained_models import PRETRAINED, TIMED_ONLY, Inputs, Task, load
-from pretrained_runs import BATCH, CALIBRATION, DEVICE, DISTIL, batches, calibrate, distil, divergence
+from pretrained_runs import BATCH, CALIBRATION, DEVICE, DISTIL, Distillation, batches, calibrate, distil, divergence
 from torch import Tensor
 
 import qat
@@ -54,8 +54,8 @@ def calibrated(precision: str, name: str, task: Task, path: Path, args: argparse
 
 
 def trained(name: str, task: Task, path: Path, args: argparse.Namespace) -> None:
-    net = distil(task, qat.get_config("a8w8", overrides=[*DISTIL, *args.set]), args.steps, args.rate or RATES[name])
-    qat.export(net, path, example(task))
+    module = Distillation(task, args.steps, args.rate or RATES[name])
+    qat.export(distil(module, task, qat.get_config("a8w8", overrides=[*DISTIL, *args.set])), path, example(task))
 
 
 def feeds(task: Task, path: Path, size: int) -> list[dict]:
@@ -171,9 +171,9 @@ def arguments() -> argparse.ArgumentParser:
     parser.add_argument(
         "--ways",
         nargs="+",
-        default=pretrained_few_bits.WAYS,
+        default=["GPTQ", "qat"],
         choices=pretrained_few_bits.WAYS,
-        help="the rows at 4 bits",
+        help="of rounding at 4 bits; only qat's default is then trained",
     )
     parser.add_argument("--rate", type=float, help="Adam's, in place of each model's own")
     parser.add_argument(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
+from typing import Any
 
 import lightning
 import torch
@@ -33,11 +34,14 @@ class Distillation(lightning.LightningModule):
         super().__init__()
         self.net, self.steps, self.rate = copy.deepcopy(task.model), steps, rate
 
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.net(*inputs)
+
     def training_step(self, batch: Inputs) -> Tensor:
         return qat.methods.distillation_loss(self.net, tuple(batch))
 
     def configure_optimizers(self) -> dict:
-        optimizer = torch.optim.Adam(self.net.parameters(), self.rate)
+        optimizer = torch.optim.Adam(self.net.parameters(), self.rate, fused=True)
         decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
 
@@ -60,10 +64,10 @@ def calibrate(task: Task, config: qat.QuantConfig) -> nn.Module:
     return qat.calibrate(qat.prepare(copy.deepcopy(task.model).to(DEVICE), config, data[0]), data)
 
 
-def distil(task: Task, config: qat.QuantConfig, steps: int, rate: float) -> nn.Module:
-    """The config's paths begin with `net`."""
-    module = Distillation(task, steps, rate)
+def distil(module: Distillation, task: Task, config: qat.QuantConfig, precision: Any = None) -> nn.Module:
+    """The config's paths begin with `net`. The callback calibrates the module, unless that has been done."""
     callback = qat.QuantizationAwareTraining(config, calibration_data=batches(task.train, BATCH, CALIBRATION))
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    lightning.Trainer(max_steps=steps, devices=1, callbacks=[callback], **quiet).fit(module, Shuffled(task, steps))
+    trainer = lightning.Trainer(max_steps=module.steps, devices=1, precision=precision, callbacks=[callback], **quiet)
+    trainer.fit(module, Shuffled(task, module.steps))
     return module.net
