@@ -1,6 +1,6 @@
 """Small nets on Fashion-MNIST. The first table is that of docs/figures.md.
 
-    python experiments/accuracy.py short      # 300 steps on a small depthwise net; test accuracy
+    python experiments/accuracy.py short      # 300 steps on a depthwise net and an inverted residual one; test accuracy
     python experiments/accuracy.py ablation   # one method at a time on three small nets; validation accuracy
     python experiments/accuracy.py mixed      # searched widths and compensated rounding at 3 bits; validation accuracy
     python experiments/accuracy.py long       # ResNet-18 and MobileNetV2 on a GPU; test accuracy
@@ -17,6 +17,7 @@ import os
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from accuracy_runs import Results, Run
@@ -26,6 +27,7 @@ Table = dict[str, dict[str, Run]]  # by row and column; each cell is run once pe
 EPOCH = 55_000 // 32
 FLOAT_RECIPES = {
     "depthwise": Run("depthwise", steps=EPOCH, lr=1e-2),
+    "inverted": Run("inverted", steps=EPOCH, lr=1e-2),
     "resnet6": Run("resnet6", steps=EPOCH, lr=1e-2),
     "vit": Run("vit", steps=EPOCH, lr=3e-3),
     "resnet18": Run("resnet18", steps=1500, batch_size=512, lr=3e-3, augment=True, device="cuda"),
@@ -53,16 +55,16 @@ def trained(options: argparse.Namespace, results: Results, *networks: str) -> li
 
 
 def short(options: argparse.Namespace, results: Results) -> Table:
-    (start,) = trained(options, results, "depthwise")
-    start = replace(start, splits=("test",))
-    table: Table = {"float": {"before training": replace(start, steps=0), "after 300 steps": start}}
-    for mapping in ("symmetric", "affine"):
-        for precision in ("a8w4", "a4w4"):
-            for granularity in ("channel", "tensor"):
-                overrides = f"weight.granularity={granularity}", f"weight.mapping={mapping}"
-                run = replace(start, precision=precision, overrides=overrides)
-                row = {"before training": replace(run, steps=0), "after 300 steps": run}
-                table[f"{precision}, {mapping} weights per {granularity}"] = row
+    table: Table = {}
+    for start in trained(options, results, "depthwise", "inverted"):
+        start = replace(start, splits=("test",))
+        runs = {"float": start}
+        for precision, granularity in product(("a8w4", "a4w4"), ("channel", "tensor")):
+            overrides = f"weight.granularity={granularity}", "weight.mapping=symmetric"
+            runs[f"{precision}, weights per {granularity}"] = replace(start, precision=precision, overrides=overrides)
+        for row, run in runs.items():
+            cells = {f"{start.network}, before training": replace(run, steps=0), f"{start.network}, after": run}
+            table.setdefault(row, {}).update(cells)
     return table
 
 

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import torch
 from language import spread
-from pretrained_models import PRETRAINED, Task, load
+from pretrained_models import PRETRAINED, Inputs, Task, load
 from pretrained_runs import BATCH, CALIBRATION, DEVICE, DISTIL, Distillation, batches, distil, divergence
 from torch import Tensor, nn
+from torchvision.transforms import v2
 
 import qat
 
@@ -56,12 +57,17 @@ def scores_of(net: nn.Module, task: Task, exact: Tensor) -> list[float]:
     return [gain, share(logits, exact.argmax(1)), divergence(logits, exact).item()]
 
 
+def _shift_and_flip(batch: Inputs) -> Inputs:
+    """Resizing would blur the photos, and so change the activations that the ranges learn from."""
+    return (v2.RandomHorizontalFlip()(v2.RandomCrop(224, padding=24, padding_mode="reflect")(batch[0])),)
+
+
 def loaded(name: str, args: argparse.Namespace) -> tuple[Task, Tensor]:
     """The task on the device, with only its first training inputs, and its float logits."""
     task = load(name, args)
     task.model.to(memory_format=torch.channels_last)
     train, test = tuple(part[:INPUTS].to(DEVICE) for part in task.train), tuple(part.to(DEVICE) for part in task.test)
-    task = task._replace(train=train, test=test)
+    task = task._replace(train=train, test=test, augment=_shift_and_flip if train[0].ndim == 4 else task.augment)
     return task, logits_of(task.model, task)
 
 

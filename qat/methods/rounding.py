@@ -28,7 +28,6 @@ logger = logging.getLogger("qat")
 
 FEW_BITS = 4
 _WORSE = 1.5  # than the noise of the nearest codes, beyond which a rounding is undone
-_PACE = 0.05  # of methods.range_lr, for rounded weights: a scale that moves by a few percent undoes their rounding
 
 
 class Rounding(Method):
@@ -86,9 +85,10 @@ class Rounding(Method):
         if not simulation.config.methods.compensate:
             for table in self.tables:
                 table.is_held = False
-                table.pace = _PACE if self.has_rounded and table.holds_weights else 1.0
-                # Block scales cannot be learned, and those of the extremes would round the weights a second time.
-                table.is_settled = self.has_rounded and table.holds_weights and table.format.scale_step > 0
+                # On the grid, a scale's straight-through gradient says nothing, and a few percent undo the rounding.
+                # Block scales from the extremes would round the weights a second time.
+                would_drift = table.learner is not None or table.format.scale_step > 0
+                table.is_settled = self.has_rounded and table.holds_weights and would_drift
         elif not (self.has_spoken or any(table.is_held for table in self.tables)):
             message = "methods.compensate has rounded no weight: it acts in qat.calibrate. Call that before training."
             warnings.warn(message, QatWarning, stacklevel=2)

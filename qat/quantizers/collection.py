@@ -192,7 +192,7 @@ class QuantizerSet(Sequence[Quantizer]):
             if table.is_averaged:
                 table.undo_averaging()
             if not frozen:
-                table.learn(0.0 if table.is_held else learning_rate * table.pace, grad_scale)
+                table.learn(learning_rate if table.is_moved_by_steps else 0.0, grad_scale)
             if table in observed:
                 table.commit(only_unknown=frozen or not table.is_moved_by_steps or table.learner is not None)
         if starting:

@@ -195,16 +195,14 @@ def test_a_rounding_that_ends_worse_than_the_nearest_codes_is_undone():
     assert torch.equal(ours(batches[0]), nearest(batches[0]))
 
 
-def test_learning_its_scales_does_not_undo_a_rounding():
-    model, (*batches, x) = nn.Sequential(nn.Linear(64, 16)).eval(), correlated(256, 64, count=5)
-    ours = calibrated(copy.deepcopy(model), qat.get_config("a8w4", overrides=["activation=null"]), batches)
-    before, start = F.mse_loss(ours(x), model(x)), scales(ours)
-    for batch in 3 * batches:
-        ours.zero_grad()
-        ours.train()(batch).sum().backward()
-        qat.step(ours)
-    assert not any(map(torch.equal, scales(ours).values(), start.values()))
-    assert F.mse_loss(ours.eval()(x), model(x)) < 1.5 * before
+def test_the_scales_of_rounded_weights_follow_their_size_and_no_gradient():
+    model, batches = nn.Sequential(nn.Linear(64, 16)), correlated(256, 64)
+    start = scales(calibrated(model, qat.get_config("a8w4", overrides=["activation=null"]), batches))["0.weight"]
+    for batch in batches:
+        model(batch).sum().backward()
+        model[0].weight.data *= 0.5
+        qat.step(model)
+    torch.testing.assert_close(scales(model)["0.weight"], start / 16)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
