@@ -83,7 +83,7 @@ def measure(name: str, precision: str, way: str, seed: int, folder: Path, args: 
     task = task._replace(train=tuple(part[order] for part in task.train))
     steps = args.steps * (2 if name in ENDS else 1) if way == "qat" else 0
     config = config_of(name, precision, [*WAYS[way], *args.set])
-    module, data = Distillation(task, steps, args.rate or RATES[name]), batches(task.train, BATCH, CALIBRATION)
+    module, data = Distillation(task, steps, args.rate or RATES[name]), batches(task.train, BATCH, CALIBRATION, DEVICE)
     rows: Rows = {}
     for stage in ("calibrated", "trained")[: 1 + bool(steps)]:
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True

@@ -7,4 +7,4 @@ preset:
     mapping: symmetric
     zero_point_shift: 0.5 # the levels are -1.5, -0.5, 0.5 and 1.5 steps
   schedule:
-    compensate: null
+    compensate: 0.5

@@ -4,5 +4,3 @@ base: w4g32
 preset:
   weight:
     bits: 3
-  schedule:
-    compensate: null
