@@ -59,10 +59,14 @@ class Guard:
         sqnr = self._sqnr(())
         if sqnr >= WRECKED_DB:
             return
-        if self._sqnr(simulation.quantizers, measures=True) >= _MENDED_DB:
+        unquantized = self._sqnr(simulation.quantizers, measures=True)
+        if unquantized >= _MENDED_DB:
             cause = self._blame()
         elif has_rounded(simulation):
-            cause = "The rounded weights are at fault. Start again from the float ones, with more weight.bits."
+            cause = (
+                f"The rounded weights alone leave {decibels(unquantized)}. Train to win back what can be, or start "
+                "again from the float weights, with more bits."
+            )
         else:
             logger.warning("The float model gives other outputs each time, so calibration's result is not checked.")
             return

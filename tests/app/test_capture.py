@@ -10,6 +10,7 @@ from tests.backends.oracle import needs_gpu
     ("arguments", "is_captured"), [(SHORT, True), ((*SHORT, "capture=false"), False), (TINY, False)]
 )
 def test_only_built_in_models_are_captured_by_default(monkeypatch, arguments, is_captured):
+    torch.cuda.reset_peak_memory_stats()  # or an earlier test's peak is taken for the size of a pass
     seen, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: seen.append(replay(graph)))
     train(

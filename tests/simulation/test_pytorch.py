@@ -275,7 +275,7 @@ def test_an_op_that_the_compiler_hides_is_never_left_in_float():
 
 def test_compiled_checkpointing_is_right_or_raises():
     x = torch.randn(16, 8, requires_grad=True)
-    model = quantize(Recomputed(), x, "a4w4").train()
+    model = quantize(Recomputed(), x, "a4w4", "methods.rounding=nearest").train()
     expected = gradients(model, x)
     model.reentrant = False
     with pytest.raises(Exception, match="qat cannot see inside a compiled checkpoint"):
