@@ -8,15 +8,18 @@ from pathlib import Path
 
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 
 import qat
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("photos", type=Path, help="a folder of JPEG files, of which 32 are read")
+parser.add_argument("photos", type=Path, help="a folder of JPEG or PNG files, of which 32 are read")
 parser.add_argument("--model", default="facebook/detr-resnet-50", help="a name on the Hugging Face Hub, or a folder")
 parser.add_argument("--size", type=int, default=480, help="of the square that the file takes")
 args = parser.parse_args()
+files = sorted(file for file in args.photos.rglob("*") if file.suffix.lower() in (".jpg", ".jpeg", ".png"))
+if len(files) < 8:
+    parser.error(f"{args.photos} holds {len(files)} JPEG or PNG files, and this needs at least 8")
 
 
 class Detector(torch.nn.Module):
@@ -32,7 +35,7 @@ class Detector(torch.nn.Module):
 
 
 processor = transformers.AutoImageProcessor.from_pretrained(args.model, size={"height": args.size, "width": args.size})
-photos = [Image.open(file).convert("RGB") for file in sorted(args.photos.rglob("*.jpg"))[:32]]
+photos = [ImageOps.exif_transpose(Image.open(file)).convert("RGB") for file in files[:32]]
 held_out, *batches = processor(photos, return_tensors="pt")["pixel_values"].split(4)
 
 model = Detector().eval()

@@ -9,21 +9,24 @@ from pathlib import Path
 import lightning
 import timm
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.utils.data import DataLoader
 
 import qat
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("photos", type=Path, help="a folder of JPEG files")
+parser.add_argument("photos", type=Path, help="a folder of JPEG or PNG files")
 parser.add_argument("--model", default="resnet18.a1_in1k", help="a name in timm")
 parser.add_argument("--precision", default="a8w8", choices=["a8w8", "a8w4"])
 parser.add_argument("--steps", type=int, default=100)
 args = parser.parse_args()
+files = sorted(file for file in args.photos.rglob("*") if file.suffix.lower() in (".jpg", ".jpeg", ".png"))
+if len(files) < 8:
+    parser.error(f"{args.photos} holds {len(files)} JPEG or PNG files, and this needs at least 8")
 
 network = timm.create_model(args.model, pretrained=True).eval()
 transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
-images = torch.stack([transform(Image.open(file).convert("RGB")) for file in sorted(args.photos.rglob("*.jpg"))])
+images = torch.stack([transform(ImageOps.exif_transpose(Image.open(file)).convert("RGB")) for file in files])
 held_out, training = images[::10], images[torch.arange(len(images)) % 10 > 0]
 with torch.no_grad():
     in_float = network(held_out).argmax(1)

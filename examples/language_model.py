@@ -22,7 +22,9 @@ args = parser.parse_args()
 
 model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
 tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-tokens = torch.tensor(tokenizer(args.corpus.read_text(encoding="utf-8"), verbose=False)["input_ids"])
+tokens = torch.tensor(tokenizer(args.corpus.read_text(encoding="utf-8-sig"), verbose=False)["input_ids"])
+if len(tokens) < 8 * args.length:
+    parser.error(f"{args.corpus} holds {len(tokens)} tokens, and this needs at least {8 * args.length}")
 rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, args.length, args.length)]
 held_out, training = transformers.default_data_collator(rows[:4]), rows[4:]
 

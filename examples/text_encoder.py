@@ -17,6 +17,9 @@ parser.add_argument("sentences", type=Path, help="one on each line, of which 256
 parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name on the Hub, or a folder")
 parser.add_argument("--max-loss", type=float, default=0.02, help="of the cosine similarity with float's embeddings")
 args = parser.parse_args()
+lines = [line for line in args.sentences.read_text(encoding="utf-8-sig").splitlines() if line.strip()][:256]
+if len(lines) < 64:
+    parser.error(f"{args.sentences} holds {len(lines)} sentences, and this needs at least 64")
 
 
 class Encoder(torch.nn.Module):
@@ -30,7 +33,6 @@ class Encoder(torch.nn.Module):
 
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-lines = [line for line in args.sentences.read_text(encoding="utf-8").splitlines() if line.strip()][:256]
 options = {"padding": True, "truncation": True, "return_token_type_ids": False, "return_tensors": "pt"}
 held_out, *batches = (dict(tokenizer(lines[start : start + 32], **options)) for start in range(0, len(lines), 32))
 

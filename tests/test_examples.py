@@ -37,7 +37,7 @@ def run(tmp_path, monkeypatch):
 @pytest.fixture
 def photos(tmp_path):
     for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(12, 4, 4, 3), dtype=np.uint8)):
-        Image.fromarray(pixels).resize((32, 32)).save(tmp_path / f"{number}.jpg")
+        Image.fromarray(pixels).resize((32, 32)).save(tmp_path / f"{number}.{['jpg', 'JPEG', 'png'][number % 3]}")
     return tmp_path
 
 
@@ -58,6 +58,14 @@ def test_detector(run, photos):
     transformers.DetrImageProcessor().save_pretrained("tiny")
     found = run("detector", photos, "--model", "tiny", "--size", 32)
     torch.testing.assert_close(found["own_boxes"], found["boxes"], rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("name", ["image_classifier", "detector", "text_encoder"])
+def test_too_little_data_is_named(run, name, capsys):
+    Path("few").write_text("One sentence.") if name == "text_encoder" else Path("few").mkdir()
+    with pytest.raises(SystemExit):
+        run(name, "few")
+    assert "few holds" in capsys.readouterr().err
 
 
 def test_text_encoder(run):
