@@ -85,14 +85,24 @@ class Rounding(Method):
         if not simulation.config.methods.compensate:
             for table in self.tables:
                 table.is_held = False
-                # On the grid, a scale's straight-through gradient says nothing, and a few percent undo the rounding.
-                # Block scales from the extremes would round the weights a second time.
-                would_drift = table.learner is not None or table.format.scale_step > 0
-                table.is_settled = self.has_rounded and table.holds_weights and would_drift
+                # Block scales cannot be learned, and those of the extremes would round the weights a second time.
+                table.is_settled = self.has_rounded and table.holds_weights and table.format.scale_step > 0
+            if self.has_rounded:
+                self._drop_gradients(simulation)
         elif not (self.has_spoken or any(table.is_held for table in self.tables)):
             message = "methods.compensate has rounded no weight: it acts in qat.calibrate. Call that before training."
             warnings.warn(message, QatWarning, stacklevel=2)
         self.has_trained = self.has_spoken = True
+
+    def _drop_gradients(self, simulation: Simulation) -> None:
+        """On the grid, a scale's straight-through gradient says nothing, and a few percent undo the rounding."""
+        for number, table in enumerate(self.tables):
+            if table.holds_weights and table.learner is not None:
+                if not hasattr(self, name := f"rounded_{number}"):
+                    self.register_buffer(name, torch.zeros_like(table.known), persistent=False)
+                    for quantizer in (each for each in layers_of(simulation) if each.table is table):
+                        self.get_buffer(name)[quantizer.start : quantizer.start + quantizer.size] = True
+                table.learner.gradient.masked_fill_(self.get_buffer(name), 0)
 
 
 def rounding_of(simulation: Simulation) -> Rounding | None:

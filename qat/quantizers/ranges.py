@@ -42,7 +42,7 @@ class RangeTable(RangeModule):
         self.holds_weights = plans[0].weight is not None
         self.is_fixed = spec.scale is not None
         self.is_held = False  # its weights have been put on this very grid, which so must not move
-        self.is_settled = False  # steps neither observe nor learn its ranges, but calibration sets them
+        self.is_settled = False  # steps leave its ranges alone, and calibration does not
         self.is_averaged = False  # an average of state_dicts has left offsets, or scales, that cannot be stored
         self.shapes = [() if plan.weight is None else plan.weight.scale_shape for plan in plans]
         self.sizes = [plan.size for plan in plans]

@@ -31,12 +31,13 @@ def assert_same(first, second):
 
 def test_it_trains_as_a_plain_loop_does(tmp_path):
     model, twin = fresh(), fresh()
+    learning = "methods.rounding=nearest"  # the scales of rounded weights have no gradient to compare
     options = {"optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0, "learning_rate": 0.1}
-    run = trainer(model, tmp_path, config(THROUGHOUT, "schedule.freeze_ranges=null"), DATA[:4], **options)
+    run = trainer(model, tmp_path, config(THROUGHOUT, "schedule.freeze_ranges=null", learning), DATA[:4], **options)
     run.train()
 
     batch = transformers.default_data_collator(DATA[:4])
-    qat.calibrate(qat.prepare(twin, "w4g32", batch), [batch]).train()
+    qat.calibrate(qat.prepare(twin, qat.get_config("w4g32", overrides=learning), batch), [batch]).train()
     optimizer, start = torch.optim.SGD(twin.parameters(), lr=0.1), scales(twin)
     for _ in range(6):
         optimizer.zero_grad()
