@@ -40,7 +40,8 @@ def pretrained_name(name: str | Path) -> str:
 
 def read_weights(path: Path, device: torch.device) -> Callable[[Tensor], list[Tensor]]:
     """From token ids to logits, by a compressed-tensors folder or a GGUF file as transformers reads it."""
-    source = {"gguf_file": path.name} if path.is_file() else {}
+    # transformers looks for a bare name in the working folder first.
+    source = {"gguf_file": str(path.absolute())} if path.is_file() else {}
     load = import_extra("transformers").AutoModelForCausalLM.from_pretrained
     network = load(path.parent if source else path, dtype="float32", **source).to(device).eval()
 

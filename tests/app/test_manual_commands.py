@@ -48,6 +48,7 @@ def test_the_commands_run(arguments, tmp_path, capsys):
         build(vocab_size=352, num_hidden_layers=1).save_pretrained(name)
         llama_cpp.tokenizer("smollm").save_pretrained(name)
         Path("corpus.txt").write_text(llama_cpp.TEXT * 40, encoding="utf-8")
+        Path("model.gguf").write_text("another model, which must not be read in place of the run's")
         short = [*(word for word in short if not word.startswith("float.")), "data.sequence_length=8"]
     elif "from_run=" in line:
         train(*SHORT, folder="outputs/DATE/TIME")
@@ -55,7 +56,8 @@ def test_the_commands_run(arguments, tmp_path, capsys):
     else:
         short.append("model=depthwise")
     main([*arguments, *short])
-    assert [*tmp_path.rglob("model.onnx"), *tmp_path.rglob("model.gguf"), *tmp_path.rglob("qat.json")]
+    assert [*tmp_path.rglob("model.onnx"), *tmp_path.glob("*/**/model.gguf"), *tmp_path.rglob("qat.json")]
     printed = words(capsys.readouterr().out)
+    assert "export=gguf" not in line or "gguf in transformers" in printed
     for before, shown in re.findall(r"```sh\n([^`]*)```[^`]*```text\n([^`]*)```", PAGES[0].read_text(encoding="utf-8")):
         assert before != f"qat-train {line}\n" or words(shown) in printed
