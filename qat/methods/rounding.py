@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -43,15 +44,19 @@ class Rounding(Method):
         earlier = rounding_of(simulation)  # before the plan or the config changed
         self.has_rounded: bool = earlier is not None and earlier.has_rounded
         self.has_trained: bool = earlier is not None and earlier.has_trained  # so its weights are no float model's
+        self.names = [weight.name for weight in simulation.quantizers.weights]
+        self.rounded: set[str] = set() if earlier is None else earlier.rounded  # of those names
         self.has_spoken = False
         self.is_postponed = False  # the coming calibration only sets ranges
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor([*(table.is_held for table in self.tables), self.has_rounded, self.has_trained])
+        held, rounded = (table.is_held for table in self.tables), (name in self.rounded for name in self.names)
+        return torch.tensor([*held, self.has_rounded, self.has_trained, *rounded])
 
     def set_extra_state(self, state: Tensor) -> None:
         held, rest = state.bool().tolist()[: len(self.tables)], state.bool().tolist()[len(self.tables) :]
-        self.has_rounded, self.has_trained = rest or (any(held), False)  # format 1 has only the first part
+        self.has_rounded, self.has_trained, *rounded = rest or (any(held), False)  # format 1 has only the first part
+        self._note_rounded(compress(self.names, rounded))
         for table, is_held in zip(self.tables, held, strict=True):
             table.is_held = is_held
 
@@ -73,6 +78,7 @@ class Rounding(Method):
         for table in self.tables:
             table.is_held = any(quantizer.table is table for quantizer in done)
         self.has_rounded |= bool(done)
+        self._note_rounded([*self.rounded, *(quantizer.name for quantizer in done)])
         logger.info("Compensation rounded %d of %d weights.", len(done), len(simulation.quantizers.weights))
         if left := [quantizer.name for quantizer in left_out(simulation, done)]:
             message = (
@@ -94,14 +100,20 @@ class Rounding(Method):
             warnings.warn(message, QatWarning, stacklevel=2)
         self.has_trained = self.has_spoken = True
 
+    def _note_rounded(self, names: Iterable[str]) -> None:
+        self.rounded = set(names)
+        for name in dict(self.named_buffers()):
+            delattr(self, name)
+
     def _drop_gradients(self, simulation: Simulation) -> None:
         """On the grid, a scale's straight-through gradient says nothing, and a few percent undo the rounding."""
         for number, table in enumerate(self.tables):
             if table.holds_weights and table.learner is not None:
                 if not hasattr(self, name := f"rounded_{number}"):
                     self.register_buffer(name, torch.zeros_like(table.known), persistent=False)
-                    for quantizer in (each for each in layers_of(simulation) if each.table is table):
-                        self.get_buffer(name)[quantizer.start : quantizer.start + quantizer.size] = True
+                    for weight in simulation.quantizers.weights:
+                        if weight.table is table and weight.name in self.rounded:
+                            self.get_buffer(name)[weight.start : weight.start + weight.size].fill_(True)
                 table.learner.gradient.masked_fill_(self.get_buffer(name), 0)
 
 

@@ -205,6 +205,21 @@ def test_the_scales_of_rounded_weights_follow_their_size_and_no_gradient():
     torch.testing.assert_close(scales(model)["0.weight"], start / 16)
 
 
+@pytest.mark.parametrize("reloaded", [False, True])
+def test_only_the_scales_of_weights_that_were_not_rounded_learn_whichever_are_frozen_later(reloaded):
+    model, batches = nn.Sequential(nn.Linear(64, 16), nn.Linear(16, 16)), correlated(256, 64)
+    plain = copy.deepcopy(model)
+    model[1].requires_grad_(False)
+    start = scales(calibrated(model, qat.get_config("a8w4", overrides=["activation=null"]), batches))
+    model = qat.load(plain, model.state_dict()) if reloaded else model
+    model[0].requires_grad_(False), model[1].requires_grad_(True)
+    for batch in batches:
+        model.train()(batch).square().sum().backward()
+        qat.step(model)
+    moved = [name for name, scale in scales(model).items() if not torch.allclose(scale, start[name], 1e-5, 0)]
+    assert moved == ["1.weight"]
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_every_layer_of_a_language_model_is_taken(kind, caplog):
     model, batches = build(kind).eval(), list(torch.randint(8, (4, 4, 16)))
