@@ -17,7 +17,7 @@ from qat.simulation import rerouting
 from qat.simulation.compiled import CompiledEvaluation, CompiledTraining
 from qat.simulation.core import Simulation
 from qat.simulation.fast import FloatTraining
-from qat.simulation.shortcuts import DirectEvaluation, DirectTraining
+from qat.simulation.shortcuts import DirectEvaluation, DirectTraining, add_those_of_transformers
 
 REPLAY = "_qat_replay"  # where a model keeps its CUDA graphs
 
@@ -30,6 +30,7 @@ def attach(simulation: Simulation) -> None:
     tell_callers_apart(simulation, simulation.flow)
     simulation.model.__dict__["_qat"] = simulation
     rerouting.attach(simulation)
+    add_those_of_transformers()
     # The ranges go wherever a quantized op last went, so that moving the network inside a task moves them too.
     paths = {simulation.flow.nodes[site.node].path for site in simulation.plan.sites if site.float_reason is None}
     for path, module in scopes.named_scopes(simulation.model):

@@ -1,10 +1,11 @@
-"""Runs PyTorch's own leaf modules without the function mode, whose dispatch costs the host more than their launches.
+"""Runs stock leaf modules without the function mode, whose dispatch costs the host more than their launches.
 
 Each of these modules is one known op, so its site can be looked up directly. Anything unusual takes the usual way.
 """
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -23,32 +24,42 @@ from qat.simulation.fused_activations import FusedActivations
 from qat.simulation.sites import Site
 
 
-def _operands(call: FusedActivations, site: Site, module: Any, x: Tensor) -> list[Any] | None:
+def _operands(call: FusedActivations, site: Site, module: Any, x: Tensor, slot: int = 0) -> list[Any] | None:
+    """The input, the weight and the bias. With the input in the second `slot`, as in `addmm`, the bias comes first."""
     own = torch_private.own_parameters(module)
     weight, bias = own.get("weight"), own.get("bias", ...)  # pruning takes them out of there
     if type(weight) is not nn.Parameter or not (bias is None or type(bias) is nn.Parameter):
         return None
-    operands: list[Any] = [x, weight] if bias is None else [x, weight, bias]
+    operands: list[Any] = [bias, x, weight] if slot else [x, weight, bias]
     call.quantize_operands(site, operands)
-    return [*operands, None] if bias is None else operands
+    return operands
 
 
-def _deployed_operands(call: FastEvaluation, site: Site, module: Any, x: Tensor) -> list[Any] | None:
+def _deployed_operands(call: FastEvaluation, site: Site, module: Any, x: Tensor, slot: int = 0) -> list[Any] | None:
     if torch.is_grad_enabled() or len(site.weights) != 1 or len(site.inputs) > 1:
-        return _operands(call, site, module, x)
+        return _operands(call, site, module, x, slot)
     key = site, torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
     made = call.ready_made.get(key)
     if made is not None and made.watch.sees_no_change():
-        return [call.operand(site, site.inputs[0][1], x) if site.inputs else x, *made.results]
-    operands = _operands(call, site, module, x)
-    if operands is not None and all(slot == 0 for slot, _ in site.inputs):
-        call.remember(key, site, module, operands[1:])
+        kept = list(made.results)
+        kept.insert(slot, call.operand(site, site.inputs[0][1], x) if site.inputs else x)
+        return kept
+    operands = _operands(call, site, module, x, slot)
+    if operands is not None and all(each == slot for each, _ in site.inputs):
+        call.remember(key, site, module, operands[:slot] + operands[slot + 1 :])
     return operands
 
 
 def _linear(operands: Callable[..., Any], call: FusedActivations, site: Site, module: Any, x: Tensor) -> Tensor | None:
     found = operands(call, site, module, x)
     return None if found is None else _output(call, site, F.linear(*found))
+
+
+def _conv1d(operands: Callable[..., Any], call: FusedActivations, site: Site, module: Any, x: Tensor) -> Tensor | None:
+    """transformers' linear layer with a transposed weight."""
+    *leading, width = x.shape
+    found = operands(call, site, module, x.view(-1, width), 1)
+    return None if found is None else _output(call, site, torch.addmm(*found)).view(*leading, module.nf)
 
 
 def _conv(operands: Callable[..., Any], call: FusedActivations, site: Site, module: Any, x: Tensor) -> Tensor | None:
@@ -122,8 +133,9 @@ def _run(
     with torch_private.without_modes():
         if kind is None or (scope.path, kind) in call.passive:
             return forward(module, args[0])
-        key = scope.path, kind, ""
-        if not torch_private.own_parameters(module):
+        if torch_private.own_parameters(module):
+            key = table.sole_keys.get((scope.path, kind)) or (scope.path, kind, "")
+        else:
             here = expressions.running(2)
             key = scope.path, kind, here.expression if table.flow.numbered else here.text
         sites, occurrence = table.by_key.get(key), call.counts.get(key, 0)
@@ -158,3 +170,11 @@ class DirectEvaluation(FastEvaluation):
         nn.Conv2d: partial(_run, nn.Conv2d.forward, "conv", partial(_conv, _deployed_operands)),
         nn.Linear: partial(_run, nn.Linear.forward, "linear", partial(_linear, _deployed_operands)),
     }
+
+
+def add_those_of_transformers() -> None:
+    """If somebody has imported it."""
+    layer = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+    if layer is not None and layer not in DirectTraining.shortcuts:
+        for executor, operands in ((DirectTraining, _operands), (DirectEvaluation, _deployed_operands)):
+            executor.shortcuts[layer] = partial(_run, layer.forward, "linear", partial(_conv1d, operands))

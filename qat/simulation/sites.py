@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,6 +75,8 @@ class SiteTable:
                 key = (node.path, node.op, node.expression)
                 self.by_key.setdefault(key, []).append(site)
                 self._lines[key] = node.line
+        spellings = Counter(key[:2] for key in self.by_key)
+        self.sole_keys = {key[:2]: key for key in self.by_key if spellings[key[:2]] == 1}  # by module path and op
         self.unplanned: dict[Key, str] = {}  # ops that should be sites but ran in float, and a name for each
         self._borrowed: set[Key] = set()
         self._constant_keys: set[Key] = set()

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 import qat
 from qat.backends import stamps
@@ -18,6 +19,7 @@ from qat.quantizers.memo import LIMIT
 from qat.simulation.core import simulation_of
 from qat.simulation.deployed import DeployedLayer
 from qat.simulation.evaluation import Evaluation
+from qat.simulation.fast_evaluation import FastEvaluation
 from qat.simulation.injection import executing
 from tests.backends.oracle import DEVICE, needs_gpu
 from tests.simulation.test_fast_training import CONFIGS, images, prepared
@@ -70,6 +72,17 @@ def test_a_norm_that_takes_no_shortcut_gives_the_rounded_bias_too():
     model(x)
     qat.calibrate(qat.prepare(model.eval(), "a4w4", (x,)), [x])
     assert all(torch.equal(model(x), reference(model, x)) for _ in range(2))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("precision", ["a8w8", "w4g32", "a8w4g32"])
+def test_gpt2s_layers_run_without_the_mode_and_follow_their_tensors(precision, monkeypatch):
+    model, x = nn.Sequential(Conv1D(64, 32), nn.GELU(), Conv1D(8, 64)).to(DEVICE), torch.randn(4, 7, 32, device=DEVICE)
+    qat.calibrate(qat.prepare(model.eval(), precision, (x,)), [x])
+    monkeypatch.setattr(FastEvaluation, "run_site", None)
+    for tensor in model.parameters():
+        tensor.data.add_(0.01)
+        assert all(torch.equal(model(x), reference(model, x)) for _ in range(4))
 
 
 def through_an_old_alias(model):

@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.pytorch_utils import Conv1D
 
 import qat
 from qat.backends import fused
 from qat.backends.triton.launch import Kernel
 from qat.simulation.core import simulation_of
-from qat.simulation.fast import FastTraining
+from qat.simulation.shortcuts import DirectTraining
 from tests.backends.oracle import DEVICE, needs_gpu
 from tests.tools import Apply
 
@@ -169,11 +170,14 @@ def test_stock_modules_give_the_same_without_their_shortcuts(config, monkeypatch
         return nn.Sequential(nn.Linear(5, 5), nn.GELU(), nn.Dropout(), nn.LayerNorm(5), nn.ReLU())
 
     shared, reflected = block(), nn.Conv2d(3, 3, 3, padding=1, padding_mode="reflect")
-    model, x = nn.Sequential(block(), shared, shared, reflected, nn.BatchNorm2d(3), Net()).to(DEVICE), images()
+    model, x = (
+        nn.Sequential(block(), Conv1D(5, 5), shared, shared, reflected, nn.BatchNorm2d(3), Net()).to(DEVICE),
+        images(),
+    )
     qat.calibrate(qat.prepare(model, CONFIGS[config](), (x,)), [x])
     results = []
-    for shortcuts in (FastTraining.shortcuts, {}):
-        monkeypatch.setattr(FastTraining, "shortcuts", shortcuts)
+    for shortcuts in (DirectTraining.shortcuts, {}):
+        monkeypatch.setattr(DirectTraining, "shortcuts", shortcuts)
         torch.manual_seed(0)
         results.append(one_pass(copy.deepcopy(model), x, "auto"))
     assert torch.equal(results[0][0], results[1][0])
