@@ -44,9 +44,14 @@ def _family(backend: str, is_cuda: bool, is_cpu: bool, dtype: torch.dtype) -> st
     return "cpu" if backend == "auto" and is_cpu and dtype == torch.float32 else None
 
 
+def is_traced() -> bool:
+    """Whether torch.compile is tracing, and may use the ops of `qat.backends.traced`."""
+    return torch.compiler.is_dynamo_compiling() and not torch_private.is_exporting()
+
+
 def traced_family(x: Tensor) -> str | None:
-    """The kernels behind the ops of `qat.backends.traced`, if torch.compile is tracing `x` and may use those ops."""
-    if torch.compiler.is_dynamo_compiling() and not torch_private.is_exporting() and type(x) in PLAIN_TYPES:
+    """The kernels behind those ops, if they can take `x`."""
+    if is_traced() and type(x) in PLAIN_TYPES:
         return _family(selection.name, x.is_cuda, x.is_cpu, x.dtype)
     return None
 

@@ -5,6 +5,7 @@ kernel runs as it is, and a backward pass in plain PyTorch, which fuses with its
 Weights and biases have only the outer op, and are compiled into the kernels that cast them for autocast anyway.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -79,6 +80,35 @@ activation = _define("activation", _STORED, _stored, True)
 dynamic = _define("dynamic", _DYNAMIC, _dynamic, False)
 
 
+# A step may move the ranges before a pass is differentiated, as when a GAN trains. The compiler would leave out a plain
+# copy, and have the backward pass read the ranges themselves.
+_library.define("snapshot(Tensor[] rows) -> Tensor")
+_library.impl("snapshot", torch.stack, "CompositeExplicitAutograd")
+torch.library.register_fake("qat::snapshot", torch.stack, lib=_library)
+snapshot = torch.ops.qat.snapshot.default
+
+
+class _StandingIn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, leaf: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
+
+
+def _parts(rows: Tensor, start: int, shape: list[int], leaves: list[Tensor]) -> list[Tensor]:
+    parts = [rows[row, start : start + math.prod(shape)].view(shape) for row in range(len(rows))]
+    return list(map(_StandingIn.apply, parts, leaves)) if leaves else parts
+
+
+# One quantizer's share of each row of a snapshot. Their gradients go to `leaves`, if there are any.
+_library.define("parts(Tensor rows, int start, int[] shape, Tensor[] leaves) -> Tensor[]")
+_library.impl("parts", _parts, "CompositeImplicitAutograd")
+parts = torch.ops.qat.parts.default
+
+
 class _Rounded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, bias: Tensor, input_scale: Tensor, weight_scale: Tensor) -> Tensor:
@@ -100,8 +130,7 @@ class _Weight(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, offset: Tensor, grid: tuple[int, int, float]) -> Tensor:
-        # Copies, because a step may move the ranges before this pass is differentiated, as when a GAN trains.
-        ctx.save_for_backward(x, scale.clone(), offset.clone())
+        ctx.save_for_backward(x, scale, offset)
         ctx.grid = grid
         return _encode(x, scale, offset, *grid)[1] * scale
 

@@ -95,7 +95,7 @@ class QuantizerSet(Sequence[Quantizer]):
     def _view_multipliers(self) -> None:
         parts = self.state.multipliers.split([weight.channel_count for weight in self.folded]) if self.folded else ()
         for weight, part in zip(self.folded, parts, strict=True):
-            weight.multiplier = part.view(weight.channels)
+            weight.multiplier, weight.first_multiplier = part.view(weight.channels), int(part.storage_offset())
 
     @property
     def device(self) -> torch.device:

@@ -55,9 +55,8 @@ def _candidate(member: Member) -> _Candidate | None:
         if tensor.stride() == (1,) and weight.size in (1, len(tensor)):
             description = Bias(len(tensor), member.input_grid.parameters().scale, weight.start, int(weight.size > 1))
     elif tensor.shape == weight.shape:
-        multipliers = -1 if weight.multiplier is None else int(weight.multiplier.storage_offset())
         axes = weight.weight_plan.layout.output_axes
-        description = rows_of(tensor, weight.block, weight.start, multipliers, weight.view, axes)
+        description = rows_of(tensor, weight.block, weight.start, weight.first_multiplier, weight.view, axes)
     return None if description is None else _Candidate(member, source, table, kernels, description)
 
 

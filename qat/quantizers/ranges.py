@@ -229,9 +229,9 @@ class Quantizer:
         self.block = None if plan.weight is None else plan.weight.block
         self.ready = table is None or table.is_fixed  # the host's copy of table.known
 
-    def parameters(self, learning: bool = False) -> Parameters:
+    def parameters(self, learning: bool = False, copies: Parameters | None = None) -> Parameters:
         assert self.table is not None
-        found = (self.table.leaves if learning else self.table.views)[self.index]
+        found = (self.table.leaves if learning else self.table.views)[self.index] if copies is None else copies
         if not self.table.is_averaged or (learning and not self.format.scale_step):
             return found
         return Parameters(*self.format.storable_grid(*found))

@@ -98,6 +98,7 @@ class WeightQuantizer(Quantizer):
         self.source: TensorRef | None = None
         self.norm: FoldedNorm | None = None
         self.multiplier: Tensor | None = None  # as of the last step, so that a forward pass never changes it
+        self.first_multiplier = -1  # its place among those of all weights
         self.read_at_step = False  # otherwise the forward pass observes it
         self.bias_correction: Callable[[], Tensor] | None = None
         self.input_grids: list[Quantizer] = []  # of the sites that give it an int32 bias
@@ -116,10 +117,10 @@ class WeightQuantizer(Quantizer):
         if plan.batch_norm is not None:
             self.norm = FoldedNorm(modules, plan.batch_norm)
 
-    def scaled(self, weight: Tensor) -> Tensor:
-        """The tensor that the stored range covers."""
+    def scaled(self, weight: Tensor, copy: Tensor | None = None) -> Tensor:
+        """The tensor that the stored range covers. `copy` stands in for the multiplier."""
         weight = weight if self.view == self.shape else weight.reshape(self.view)
-        return weight if self.multiplier is None else weight * self.multiplier
+        return weight if self.multiplier is None else weight * (self.multiplier if copy is None else copy)
 
     def unscaled(self, quantized: Tensor, weight: Tensor) -> Tensor:
         """Undo `scaled` on `quantized`, which is in the shape `view` and was made from `weight`."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qat.backends import fused, traced
 from qat.intercept.scopes import Call, Scope
-from qat.quantizers.ranges import Quantizer, RangeTable
+from qat.quantizers.ranges import Parameters, Quantizer, RangeTable
 from qat.quantizers.weights import WeightQuantizer
 from qat.simulation.core import Simulation
 from qat.simulation.evaluation import Evaluation
@@ -63,11 +63,12 @@ class CompiledTraining(_TracedActivations, Training):
     def __init__(self, simulation: Simulation, scope: Scope, observing: bool) -> None:
         super().__init__(simulation, scope, observing)
         self.seen = {}
+        self.snapshots: dict[RangeTable | None, Tensor] = {}  # under None, that of the multipliers
 
     def again(self) -> Call:
         twin = super().again()
         assert isinstance(twin, CompiledTraining)
-        twin.seen = {}
+        twin.seen, twin.snapshots = {}, dict(self.snapshots)
         return twin
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
@@ -75,8 +76,25 @@ class CompiledTraining(_TracedActivations, Training):
             table.observer.pending_min.clamp_(max=seen[0])
             table.observer.pending_max.clamp_(min=seen[1])
             table.observer.nonfinite.clamp_(min=seen[2])
-        self.seen = {}
+        self.seen, self.snapshots = {}, {}
         return super().leave(module, args, kwargs, result)
+
+    def parameters(self, quantizer: Quantizer, learning: bool) -> Parameters:
+        table = quantizer.table
+        if table is None or not fused.is_traced():
+            return super().parameters(quantizer, learning)
+        if table not in self.snapshots:
+            self.snapshots[table] = traced.snapshot([table.scale, table.offset])
+        leaves = list(table.leaves[quantizer.index]) if learning and table.learner is not None else []
+        scale, offset = traced.parts(self.snapshots[table], quantizer.start, table.shapes[quantizer.index], leaves)
+        return quantizer.parameters(learning, Parameters(scale, offset))
+
+    def multiplier(self, quantizer: WeightQuantizer) -> Tensor | None:
+        if quantizer.multiplier is None or not fused.is_traced():
+            return super().multiplier(quantizer)
+        if None not in self.snapshots:
+            self.snapshots[None] = traced.snapshot([self.simulation.state.multipliers])
+        return traced.parts(self.snapshots[None], quantizer.first_multiplier, quantizer.channels, [])[0]
 
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
         spec = quantizer.spec
@@ -88,10 +106,10 @@ class CompiledTraining(_TracedActivations, Training):
         ):
             return super().weight(site, quantizer, weight, bias)
         grid = quantizer.block, spec.qmin, spec.qmax, spec.zero_point_shift
-        return traced.weight(weight, *quantizer.parameters(self.learning), *grid)
+        return traced.weight(weight, *self.parameters(quantizer, self.learning), *grid)
 
     def bias(self, site: Site, bias: Tensor) -> Tensor:
         grid, quantizer = site.input_grid, site.weights[0][1]
         if grid is None or not (grid.ready and quantizer.ready and fused.traced_family(bias)):
             return super().bias(site, bias)
-        return traced.round_bias(bias, grid.parameters().scale, quantizer.parameters().scale)
+        return traced.round_bias(bias, self.parameters(grid, False).scale, self.parameters(quantizer, False).scale)

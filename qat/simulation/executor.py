@@ -215,6 +215,13 @@ class Training(Executor):
             result = method.after_call(self, module, args, kwargs, result)
         return result
 
+    def parameters(self, quantizer: Quantizer, learning: bool) -> Parameters:
+        return quantizer.parameters(learning)
+
+    def multiplier(self, quantizer: WeightQuantizer) -> Tensor | None:
+        """A copy, since a step may come before the backward pass."""
+        return None if quantizer.multiplier is None else quantizer.multiplier.clone()
+
     def _quantize(self, quantizer: Quantizer, x: Tensor, observe: bool) -> Tensor:
         if not quantizer.ready:
             if observe:
@@ -225,7 +232,7 @@ class Training(Executor):
             return apply_own_grid(quantizer, x)
         if observe and self.moving and not quantizer.spec.learned:
             quantizer.observe(x)
-        return apply_grid(quantizer, x, quantizer.parameters(self.learning), quantizer.block)
+        return apply_grid(quantizer, x, self.parameters(quantizer, self.learning), quantizer.block)
 
     def activation(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         return self._quantize(quantizer, x, self.observing) if x.numel() else x
@@ -233,9 +240,11 @@ class Training(Executor):
     def weight(self, site: Site, quantizer: WeightQuantizer, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not quantizer.ready:
             self.simulation.quantizers.saw_unknown = True
-        quantized = self._quantize(quantizer, quantizer.scaled(weight), self.observing and not quantizer.read_at_step)
-        if quantizer.multiplier is not None:
-            quantized = unscale(quantized, quantizer.multiplier, weight.reshape(quantizer.view)).to(weight.dtype)
+        multiplier = self.multiplier(quantizer)
+        scaled = quantizer.scaled(weight, multiplier)
+        quantized = self._quantize(quantizer, scaled, self.observing and not quantizer.read_at_step)
+        if multiplier is not None:
+            quantized = unscale(quantized, multiplier, weight.reshape(quantizer.view)).to(weight.dtype)
         if quantizer.view != quantizer.shape:
             quantized = quantized.reshape(quantizer.shape)
         for method in self.simulation.weight_methods:

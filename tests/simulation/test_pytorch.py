@@ -246,6 +246,28 @@ def test_compiled_passes_run_each_activation_as_one_op_with_the_values_of_eager(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("overrides", [(), LEARNED, ("weight.granularity=tensor",)])
+@pytest.mark.parametrize(
+    ("kernels", "compiler"), [("torch_builtins", None), ("torch_builtins", "aot_eager"), ("auto", "inductor")]
+)
+def test_a_step_before_the_backward_pass_leaves_its_gradients(kernels, compiler, overrides):
+    net = nn.Sequential(nn.Conv1d(8, 8, 1, bias=False), nn.BatchNorm1d(8), nn.ReLU(), nn.Conv1d(8, 4, 1)).to(DEVICE)
+    model, found = quantize(net, x := torch.randn(16, 8, 3, device=DEVICE), "a4w4", *overrides).train(), []
+    for steps in (False, True):
+        twin = copy.deepcopy(model)
+        run = torch.compile(twin, fullgraph=True, backend=compiler) if compiler else twin
+        with qat.set_backend(kernels):
+            gradients(run, 3 * x)
+            twin.zero_grad()
+            loss = run(2 * x).square().sum()
+            if steps:
+                qat.step(twin)
+            loss.backward()
+        found.append([parameter.grad for parameter in twin.parameters()])
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.slow
 def test_compiling_around_a_graph_break_or_only_a_part():
     model, inputs = zoo.build("branching")
     batches = [inputs()["x"]]
