@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import torch
 from language import spread
@@ -84,15 +86,16 @@ def measure(name: str, precision: str, way: str, seed: int, folder: Path, args: 
     steps = args.steps * (2 if name in ENDS else 1) if way == "qat" else 0
     config = config_of(name, precision, [*WAYS[way], *args.set])
     module, data = Distillation(task, steps, args.rate or RATES[name]), batches(task.train, BATCH, CALIBRATION, DEVICE)
-    rows: Rows = {}
-    for stage in ("calibrated", "trained")[: 1 + bool(steps)]:
+
+    def after(stage: Callable[..., nn.Module], *arguments: Any) -> list[float]:
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
-        if stage == "calibrated":
-            qat.calibrate(qat.prepare(module, config, data[0]), data)
-        else:
-            distil(module, task, config, "bf16-mixed" if DEVICE == "cuda" else None)
+        stage(*arguments)
         seconds = time.perf_counter() - start
-        rows[f"{way}, {stage}"] = [*scores_of(module.net, task, exact), seconds]
+        return [*scores_of(module.net, task, exact), seconds]
+
+    rows = {f"{way}, calibrated": after(qat.calibrate, qat.prepare(module, config, data[0]), data)}
+    if steps:
+        rows[f"{way}, trained"] = after(distil, module, task, config, "bf16-mixed" if DEVICE == "cuda" else None)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(rows))
     return rows

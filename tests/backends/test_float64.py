@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import qat
 from qat.backends import dequantize, grid, quantize, quantize_dequantize
+from qat.methods import probing
 from qat.methods.bias_correction import _median
 from qat.observers import HistogramObserver, PercentileObserver
 from qat.quantizers.weights import round_bias
@@ -40,8 +41,10 @@ def mps(monkeypatch):
         yield torch.device("meta")
 
 
+@pytest.mark.filterwarnings("error:The weights get only their nearest codes")
 @pytest.mark.parametrize("precision", ["a8w4", "a16w8"])
-def test_a_model_calibrates_trains_and_reports_without_float64(precision):
+def test_a_model_calibrates_trains_and_reports_without_float64(precision, monkeypatch):
+    monkeypatch.setattr(probing, "to_dtype", lambda x, dtype: x)  # which leaves such a device for the CPU
     x, model = torch.randn(4, 3, 8, 8), Residual()
     config = qat.get_config(precision, overrides=["activation.observer=minmax", "methods.correct_bias=true"])
     expected = model.eval()(x)
