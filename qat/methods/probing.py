@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from qat.backends.grid import to_dtype
 from qat.intercept.ops import Args, Kwargs
 from qat.intercept.recording import tensors_in, untouched
 from qat.intercept.scopes import Scope
@@ -58,8 +56,8 @@ def relative_error(outputs: list[Tensor], expected: list[Tensor]) -> float:
     for output, reference in zip(outputs, expected, strict=False):
         if output.shape != reference.shape:
             total += 1
-            continue
-        finite = reference.isfinite()  # masked logits
-        noise, signal = (to_dtype(x[finite], torch.float64).square().sum() for x in (output - reference, reference))
-        total += float((noise / signal.clamp(min=1e-30)).nan_to_num(1.0, 1.0))
+        elif (finite := reference.isfinite()).any():  # masked logits are not
+            unit = reference[finite].abs().max().clamp(min=1e-15)  # in which float32 holds the squares
+            noise, signal = ((x[finite] / unit).square().sum() for x in (output - reference, reference))
+            total += float((noise / signal.clamp(min=1)).nan_to_num(1.0, 1.0))
     return total

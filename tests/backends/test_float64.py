@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 import qat
 from qat.backends import dequantize, grid, quantize, quantize_dequantize
-from qat.methods import probing
 from qat.methods.bias_correction import _median
+from qat.methods.probing import relative_error
 from qat.observers import HistogramObserver, PercentileObserver
 from qat.quantizers.weights import round_bias
 from qat.sqnr import sqnr_db
@@ -43,8 +43,7 @@ def mps(monkeypatch):
 
 @pytest.mark.filterwarnings("error:The weights get only their nearest codes")
 @pytest.mark.parametrize("precision", ["a8w4", "a16w8"])
-def test_a_model_calibrates_trains_and_reports_without_float64(precision, monkeypatch):
-    monkeypatch.setattr(probing, "to_dtype", lambda x, dtype: x)  # which leaves such a device for the CPU
+def test_a_model_calibrates_trains_and_reports_without_float64(precision):
     x, model = torch.randn(4, 3, 8, 8), Residual()
     config = qat.get_config(precision, overrides=["activation.observer=minmax", "methods.correct_bias=true"])
     expected = model.eval()(x)
@@ -98,6 +97,14 @@ def test_a_bias_ties_to_even_and_passes_its_gradient():
 def test_the_median_of_bias_correction_is_the_middle_quantile(count):
     rows = torch.randn(count, 200).masked_fill(torch.rand(count, 200) < 0.3, math.nan)
     torch.testing.assert_close(_median(rows), rows.nanquantile(0.5, dim=0), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e30])
+def test_a_relative_error_whose_squares_are_beyond_float32(size):
+    exact = torch.tensor([3.0, -4.0, -math.inf]) * size
+    others = [torch.zeros(2), torch.zeros(0), torch.full((2,), -math.inf)]
+    assert relative_error([1.1 * exact, *others], [exact, *others]) == pytest.approx(0.01, rel=1e-4)
+    assert relative_error([exact * math.nan], [exact]) == 1
 
 
 def test_decibels_of_sums_beyond_float32():
