@@ -75,8 +75,9 @@ class SiteTable:
                 key = (node.path, node.op, node.expression)
                 self.by_key.setdefault(key, []).append(site)
                 self._lines[key] = node.line
-        spellings = Counter(key[:2] for key in self.by_key)
-        self.sole_keys = {key[:2]: key for key in self.by_key if spellings[key[:2]] == 1}  # by module path and op
+        unlabelled = [key for key in self.by_key if split_label(key[2])[0] == key[2]]
+        spellings = Counter(key[:2] for key in unlabelled)
+        self.sole_keys = {key[:2]: key for key in unlabelled if spellings[key[:2]] == 1}  # by module path and op
         self.unplanned: dict[Key, str] = {}  # ops that should be sites but ran in float, and a name for each
         self._borrowed: set[Key] = set()
         self._constant_keys: set[Key] = set()

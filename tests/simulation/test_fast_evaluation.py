@@ -85,6 +85,26 @@ def test_gpt2s_layers_run_without_the_mode_and_follow_their_tensors(precision, m
         assert all(torch.equal(model(x), reference(model, x)) for _ in range(4))
 
 
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:.*runs in float")
+def test_a_shortcut_takes_no_site_that_was_planned_for_another_line():
+    class Block(nn.Sequential):
+        def forward(self, x, both):
+            return super().forward(x) if both else self[0](x)
+
+    class Twice(nn.Sequential):
+        def forward(self, x):
+            x = self[0](x, False)
+            return self[0](x.relu(), True)
+
+    model, x = Twice(Block(nn.Linear(8, 8), nn.Linear(8, 8))), torch.randn(4, 8)
+    qat.calibrate(qat.prepare(model.eval(), "a8w8", (x,)), [x])
+    simulation = simulation_of(twin := copy.deepcopy(model))
+    with executing(simulation, partial(Evaluation, simulation)):
+        expected = twin[0](x, True)
+    assert torch.equal(model[0](x, True), expected)
+
+
 def through_an_old_alias(model):
     alias = model.head.weight.data[1]
     return lambda: alias.neg_()
