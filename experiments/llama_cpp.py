@@ -40,6 +40,8 @@ def in_llama_cpp(file: Path, given: argparse.Namespace) -> np.ndarray:
     """The mean loss of each chunk. llama-perplexity prints that of all chunks so far."""
     options = "-c", given.context, "-b", given.context, "--chunks", given.chunks, "-t", given.threads
     printed = llama("perplexity", "-m", file, "-f", given.test, "--no-escape", *options)
+    if ",\n" not in printed:
+        raise SystemExit(f"llama-perplexity exited before it had printed every chunk of {file}. Run this again.")
     means = np.log([float(value) for value in re.findall(r"\[\d+\]([\d.]+),", printed)])
     return np.diff(means * np.arange(1, len(means) + 1), prepend=0)
 

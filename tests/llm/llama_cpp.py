@@ -54,9 +54,9 @@ def tokenizer(kind):
 
 
 def run(program, *arguments):
+    """Results come from the files that it writes. A thread prints for llama.cpp, which may exit before that has."""
     done = subprocess.run([program, *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
-    return done.stdout.decode(errors="replace")
 
 
 def predict(path, text):
@@ -66,3 +66,12 @@ def predict(path, text):
     stem = folder / f"llamacpp-{path.stem}"
     tokens, logits = np.fromfile(f"{stem}-tokens.bin", np.int32), np.fromfile(f"{stem}.bin", np.float32)
     return tokens.tolist(), torch.from_numpy(logits)
+
+
+def chat(path, question, limit):
+    """The tokens of one turn, up to the one that stopped the answer, or `limit` tokens into that."""
+    session = path.with_suffix(".session")
+    options = "--jinja", "--single-turn", "--temp", 0, "-n", limit, "-t", 1
+    run("llama-completion", "-m", path, "-p", question, *options, "--prompt-cache", session, "--prompt-cache-all")
+    _magic, _version, count = np.fromfile(session, np.int32, 3)
+    return np.fromfile(session, np.int32, count, offset=12).tolist()

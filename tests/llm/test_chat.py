@@ -103,13 +103,12 @@ def test_mistakes_name_the_row_and_the_cause(tmp_path, chats, template, message)
 @pytest.mark.slow
 def test_one_command_teaches_an_answer_that_llama_cpp_gives(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    model, _ = pretrained(tmp_path / "tiny")
+    model, tokenizer = pretrained(tmp_path / "tiny")
     model.generation_config.eos_token_id = [2, 4]
     model.save_pretrained(tmp_path / "tiny")
     data = [f"data.source={write(tmp_path / 'chats.jsonl', CHATS * 20)}", "data.batch_size=2"]
     short = ["float.epochs=0", "float.lr=1e-2", "qat.steps=40", "precision.schedule.calibration_batches=2"]
     shipping = ["target=llama_cpp", "export=gguf", "hydra.run.dir=run"]
     main(["experiment=llm", "model.name=tiny", "trainer.accelerator=cpu", *data, *short, *shipping])
-    options = "--jinja", "--single-turn", "--no-display-prompt", "--temp", 0, "-n", 30, "-t", 1
-    answer = llama_cpp.run("llama-completion", "-m", "run/model.gguf", "-p", "the cats", *options)
-    assert answer.strip() == "sat on the mat [end of text]"
+    tokens = llama_cpp.chat(tmp_path / "run/model.gguf", "the cats", limit=30)
+    assert tokenizer.decode(tokens) == "<|turn|>user\nthe cats<|end|>\n<|turn|>assistant\nsat on the mat"
