@@ -32,13 +32,13 @@ def main(args: argparse.Namespace) -> None:
 
     exact, labels = logits(task.model.to(DEVICE)), task.labels[: args.inputs]
     print("| target | residual stream | top-1 | same prediction | KL |")
-    print(f"| float | | {' | '.join(scores(exact, exact, labels))} |", flush=True)
+    print(f"| float | | {' | '.join(scores([exact], exact, labels))} |", flush=True)
     for stream, overrides in (("16 bits", []), ("8 bits", ["target.residual_bits=null"])):
         for target in args.targets:
             config = qat.get_config("a8w8", target=target, overrides=[*overrides, *args.set])
             with warnings.catch_warnings(action="ignore", category=qat.QatWarning):  # that 8 bits wreck it
                 ours = logits(qat.calibrate(qat.prepare(copy.deepcopy(task.model), config, data[0]), data))
-            print(f"| {target} | {stream} | {' | '.join(scores(ours, exact, labels))} |", flush=True)
+            print(f"| {target} | {stream} | {' | '.join(scores([ours], exact, labels))} |", flush=True)
 
 
 if __name__ == "__main__":

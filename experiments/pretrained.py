@@ -24,7 +24,7 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", NNCF_CI="1")  # no telemetry
 import language
 import pretrained_few_bits
 import torch
-from pretrained_models import PRETRAINED, TIMED_ONLY, Inputs, Task, load
+from pretrained_models import PRETRAINED, TIMED_ONLY, Inputs, Task, load, reordered
 from pretrained_runs import BATCH, CALIBRATION, DEVICE, DISTIL, Distillation, batches, calibrate, distil, divergence
 from torch import Tensor
 
@@ -101,14 +101,20 @@ def makers(name: str, args: argparse.Namespace) -> dict[str, Maker]:
     return {**found, "NNCF": with_nncf} if name in PRETRAINED else found
 
 
-def make(name: str, tool: str, folder: Path, args: argparse.Namespace, scored: bool = True) -> None:
+def paths(name: str, tool: str, folder: Path, args: argparse.Namespace) -> list[Path]:
+    """A file for each seed, where that changes a score."""
+    if tool == "float" or name in TIMED_ONLY:
+        return [folder / name / f"{tool}.onnx"]
+    return [folder / name / f"{tool} {seed}.onnx" for seed in range(args.seeds)]
+
+
+def make(name: str, tool: str, seed: int, path: Path, args: argparse.Namespace, scored: bool = True) -> None:
     """Write one file and, beside it, its logits on the test set, the labels, and one input to time it on."""
-    path = folder / name / f"{tool}.onnx"
     if path.with_suffix(".pt").exists():
         return
     torch.set_num_threads(args.threads)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tool == "qat trained"
-    task = load(name, args)
+    task = reordered(load(name, args), seed)
     path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists():
         makers(name, args)[tool](name, task, path, args)
@@ -119,14 +125,14 @@ def make(name: str, tool: str, folder: Path, args: argparse.Namespace, scored: b
     torch.save((logits, task.labels, [part.clone() for part in example(task, 1)]), path.with_suffix(".pt"))
 
 
-def scores(logits: Tensor | None, exact: Tensor, labels: Tensor | None) -> list[str]:
-    if logits is None:
-        return ["", "", ""]
-    top1, same = (
-        "" if wanted is None else f"{100 * (logits.argmax(1) == wanted).float().mean():.1f}"
-        for wanted in (labels, exact.argmax(1))
-    )
-    return [top1, same, f"{divergence(logits, exact):.4f}"]
+def scores(runs: list[Tensor], exact: Tensor, labels: Tensor | None) -> list[str]:
+    """Top-1, the share of float's predictions, and KL, over the logits of each seed."""
+
+    def share(classes: Tensor) -> str:
+        return language.spread([100 * (logits.argmax(1) == classes).float().mean().item() for logits in runs], 1)
+
+    divergences = language.spread([divergence(logits, exact).item() for logits in runs], 4)
+    return ["" if labels is None else share(labels), share(exact.argmax(1)), divergences]
 
 
 def main(args: argparse.Namespace, folder: Path) -> None:
@@ -136,8 +142,13 @@ def main(args: argparse.Namespace, folder: Path) -> None:
     else:  # the other tools start from the float file
         rounds = [[(name, "float", False) for name in args.models], [(name, tool, True) for name, tool in files]]
     with ProcessPoolExecutor(args.jobs, get_context("spawn"), max_tasks_per_child=1) as pool:
-        for jobs in rounds:
-            for job in [pool.submit(make, name, tool, folder, args, scored) for name, tool, scored in jobs]:
+        for each in rounds:
+            jobs = [
+                pool.submit(make, name, tool, seed, path, args, scored)
+                for name, tool, scored in each
+                for seed, path in enumerate(paths(name, tool, folder, args))
+            ]
+            for job in jobs:
                 job.result()
     if not args.train_only:
         print_table(args, folder)
@@ -147,13 +158,13 @@ def print_table(args: argparse.Namespace, folder: Path) -> None:
     torch.set_num_threads(1)
     print("| model | file | top-1 | same prediction | KL | time over float's |\n|---|---|---|---|---|---|")
     for name in args.models:
-        tools = list(makers(name, args))
-        results = {tool: torch.load(folder / name / f"{tool}.pt") for tool in tools}
-        exact, labels, inputs = results["float"]
-        seconds = median_seconds([partial(load_runner(folder / name / f"{tool}.onnx"), *inputs) for tool in tools], 8)
-        for tool, own in zip(tools, seconds, strict=True):
-            cells = [name, tool, *scores(results[tool][0], exact, labels), f"{own / seconds[0]:.2f}"]
-            print(f"| {' | '.join(cells)} |", flush=True)
+        files = {tool: paths(name, tool, folder, args) for tool in makers(name, args)}
+        exact, labels, inputs = torch.load(files["float"][0].with_suffix(".pt"))
+        seconds = median_seconds([partial(load_runner(first), *inputs) for first, *_ in files.values()], 8)
+        for tool, own in zip(files, seconds, strict=True):
+            runs = [torch.load(path.with_suffix(".pt"))[0] for path in files[tool]]
+            cells = scores(runs, exact, labels) if name in PRETRAINED else ["", "", ""]
+            print(f"| {' | '.join([name, tool, *cells])} | {own / seconds[0]:.2f} |", flush=True)
 
 
 def arguments() -> argparse.ArgumentParser:
@@ -167,7 +178,7 @@ def arguments() -> argparse.ArgumentParser:
     parser.add_argument(
         "--steps", type=int, default=500, help=f"of {BATCH} inputs on {DEVICE}; twice as many for a conv net at 4 bits"
     )
-    parser.add_argument("--seeds", type=int, default=3, help="of each row at 4 bits")
+    parser.add_argument("--seeds", type=int, default=3, help="of each row; a seed orders the training inputs")
     parser.add_argument(
         "--ways",
         nargs="+",

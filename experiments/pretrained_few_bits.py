@@ -1,4 +1,4 @@
-"""The second table of `pretrained.py`: 4-bit weights, scored in the simulation. A seed orders the training inputs."""
+"""The second table of `pretrained.py`: 4-bit weights, scored in the simulation."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from language import spread
-from pretrained_models import PRETRAINED, Inputs, Task, load
+from pretrained_models import PRETRAINED, Inputs, Task, load, reordered
 from pretrained_runs import BATCH, CALIBRATION, DEVICE, DISTIL, Distillation, batches, distil, divergence
 from torch import Tensor, nn
 from torchvision.transforms import v2
@@ -80,9 +80,7 @@ def measure(name: str, precision: str, way: str, seed: int, folder: Path, args: 
         return json.loads(path.read_text())
     torch.set_num_threads(args.threads)
     task, exact = TASKS[name] = TASKS.get(name) or loaded(name, args)
-    torch.manual_seed(seed)
-    order, start = torch.randperm(len(task.train[0])), time.perf_counter()
-    task = task._replace(train=tuple(part[order] for part in task.train))
+    task, start = reordered(task, seed), time.perf_counter()
     steps = args.steps * (2 if name in ENDS else 1) if way == "qat" else 0
     config = config_of(name, precision, [*WAYS[way], *args.set])
     module, data = Distillation(task, steps, args.rate or RATES[name]), batches(task.train, BATCH, CALIBRATION, DEVICE)

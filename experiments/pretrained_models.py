@@ -107,3 +107,10 @@ def load(name: str, args: argparse.Namespace) -> Task:
         return task._replace(train=tuple(part[order] for part in task.train))
     train, test = (tuple(part[rows] for part in task.train) for rows in (order[:-HELD_OUT], order[-HELD_OUT:]))
     return task._replace(train=train, test=test, labels=None)
+
+
+def reordered(task: Task, seed: int) -> Task:
+    """The seed orders the training inputs, and so chooses those that calibrate."""
+    torch.manual_seed(seed)
+    order = torch.randperm(len(task.train[0]))
+    return task._replace(train=tuple(part[order] for part in task.train))
