@@ -110,8 +110,6 @@ def paths(name: str, tool: str, folder: Path, args: argparse.Namespace) -> list[
 
 def make(name: str, tool: str, seed: int, path: Path, args: argparse.Namespace, scored: bool = True) -> None:
     """Write one file and, beside it, its logits on the test set, the labels, and one input to time it on."""
-    if path.with_suffix(".pt").exists():
-        return
     torch.set_num_threads(args.threads)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tool == "qat trained"
     task = reordered(load(name, args), seed)
@@ -147,6 +145,7 @@ def main(args: argparse.Namespace, folder: Path) -> None:
                 pool.submit(make, name, tool, seed, path, args, scored)
                 for name, tool, scored in each
                 for seed, path in enumerate(paths(name, tool, folder, args))
+                if not path.with_suffix(".pt").exists()
             ]
             for job in jobs:
                 job.result()
