@@ -39,6 +39,7 @@ _GPTQ_DAMPING = 0.05
 _FOR_SIZE = 0.1  # what a head's weight costs more, for each time that it has the mean power of its output's weights
 _MOVES = 64  # of single weights to other codes, in each output
 _ROWS, _ROWS_FOR_WIDTH = 2**15, 128  # input vectors that are enough: for any layer, and for each of its inputs
+_MASSIVE = 4  # times the median norm of a layer's output vectors: a larger one counts as if it had that norm
 _POSITIONS = 1024  # of a convolution in one sample; beyond that they are thinned
 _STACK_ELEMENTS = 2**24  # of the weights, or of their Gram matrices, that are rounded side by side
 _TRIALS, _TRIAL_PRODUCTS, _TRIAL_OCTAVES = 31, 2**35, (0.06, 0.6)  # of scales: their most, cost, spacing and reach
@@ -54,10 +55,10 @@ class _Moments:
     of a nearly constant input, and those are large where products run in TF32.
     """
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: Layer, is_gptq: bool) -> None:
         zeros = partial(torch.zeros, dtype=torch.float32, device=layer.parameter.device)
         groups, width, outputs = layer.groups, layer.width, layer.quantizer.channel_count // layer.groups
-        self.layer = layer
+        self.layer, self.is_gptq = layer, is_gptq
         self.xx, self.xe = zeros(groups, width, width), zeros(groups, width, outputs)
         self.x, self.e = zeros(groups, width, 1), zeros(groups, 1, outputs)
         self.calls = [(0, self.x.clone(), self.e.clone())]  # the count and the two means of each
@@ -71,17 +72,18 @@ class _Moments:
         given = wanted
         if quantized is not None and quantized[0].shape == wanted.shape:
             given = quantized[0].float().where(correspond(wanted, quantized[0]), wanted)
-        rows = vectors(given)
-        x, e = rows.mean(1, keepdim=True), torch.zeros_like(self.e)
-        rows = rows - x
+        rows, weight = vectors(given), self.layer.by_input(self.layer.weight.float())
+        shares = _shares(vectors(wanted) @ weight) if vectors is _rows and not self.is_gptq else 1.0
+        x, e = (rows * shares).mean(1, keepdim=True), torch.zeros_like(self.e)
+        rows = (rows - x).mul_(shares**0.5)
         self.xx.baddbmm_(rows.mT, rows)
         if given is not wanted:
-            errors = vectors(wanted - given) @ self.layer.by_input(self.layer.weight.float())
+            errors = (vectors(wanted - given) @ weight).mul_(shares**0.5)
             self.xe.baddbmm_(rows.mT, errors)
-            e = errors.mean(1, keepdim=True)
+            e = errors.mul_(shares**0.5).mean(1, keepdim=True)
         self.calls.append((rows.shape[1], x.mT, e))
 
-    def finish(self, is_gptq: bool) -> None:
+    def finish(self) -> None:
         """Sum over the ranks, and turn `xx` and `xe` into damped covariances, and `x` and `e` into means."""
         counts, xs, es = zip(*self.calls, strict=True)
         shares, count = self.x.new_tensor(counts), self.x.new_tensor([sum(counts)])
@@ -95,15 +97,27 @@ class _Moments:
         self.xe.div_(count).baddbmm_(x, e)
         distributed.reduce([(self.xx, "sum"), (self.xe, "sum")])
         own = self.xx.diagonal(dim1=1, dim2=2)
-        if not is_gptq:
+        if not self.is_gptq:
             own.mul_(1 + _OF_OWN + _FOR_WIDTH * self.layer.width / count)
             own.add_(centre[:, :, 0].square(), alpha=1e-4)  # a constant input tells nothing
         unit = own.mean(1)[:, None, None]
         for part in (self.xx, self.xe):  # without any input, each weight takes its nearest code
             part.div_(unit).nan_to_num_(0, 0, 0)
-        own.add_(_GPTQ_DAMPING if is_gptq else _OF_MEAN)
+        own.add_(_GPTQ_DAMPING if self.is_gptq else _OF_MEAN)
         for part in (self.x, self.e):
             part.mul_(unit.isfinite()).nan_to_num_(0, 0, 0)
+
+
+def _shares(outputs: Tensor) -> Tensor:
+    """How much each vector counts, with a mean of 1.
+
+    A few tokens of a transformer have massive activations. By squared error they would outweigh all the others, though
+    the next norm leaves only each token's relative error.
+    """
+    norms = torch.linalg.vector_norm(outputs, dim=2, keepdim=True)
+    median = norms.where(norms > 0, torch.nan).nanmedian()  # padding may be most of a batch
+    shares = (_MASSIVE * median / norms).clamp_(max=1).nan_to_num_(1).square_()
+    return shares / shares.mean()
 
 
 def compensate(streams: Streams, stage: list[Layer]) -> list[Layer]:
@@ -187,7 +201,7 @@ def _measure(streams: Streams, stage: list[Layer], is_gptq: bool) -> list[_Momen
         quantized = {} if is_gptq else inputs_of(pair.quantized, True)
         with torch.autocast(streams.simulation.quantizers.device.type, enabled=False):
             for layer, calls in exact.items():
-                found[layer] = found.get(layer) or _Moments(layer)
+                found[layer] = found.get(layer) or _Moments(layer, is_gptq)
                 for seen, twin in zip(calls, chain(quantized.get(layer, ()), repeat(None)), strict=False):
                     found[layer].add(seen, twin)
         if all(layer in found and found[layer].count >= max(_ROWS, _ROWS_FOR_WIDTH * layer.width) for layer in stage):
@@ -196,7 +210,7 @@ def _measure(streams: Streams, stage: list[Layer], is_gptq: bool) -> list[_Momen
     for layer, *places in zip(stage, *by_rank, strict=True):
         if any(places):
             layer.place, layer.groups = next(filter(None, places))
-            found[layer] = found.get(layer) or _Moments(layer)
+            found[layer] = found.get(layer) or _Moments(layer, is_gptq)
     return [found[layer] for layer in stage if layer in found]
 
 
@@ -215,7 +229,7 @@ def _stacks(simulation: Simulation, found: list[_Moments]) -> Iterator[list[_Mom
 def _rewrite(streams: Streams, stack: list[_Moments], is_gptq: bool) -> None:
     simulation, layers = streams.simulation, [moments.layer for moments in stack]
     for moments in stack:
-        moments.finish(is_gptq)
+        moments.finish()
     curvature = gptq.Curvature(torch.cat([moments.xx for moments in stack]))
 
     def stacked(of: Callable[[Layer], Tensor]) -> Tensor:

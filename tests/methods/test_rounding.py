@@ -50,6 +50,18 @@ def test_a_searched_range_spares_the_weights_that_meet_a_huge_input(transposed):
     assert errors[1] < 0.1 * errors[0]
 
 
+@pytest.mark.parametrize("padding", [0, 192])
+def test_a_few_massive_tokens_do_not_spoil_the_rounding_for_the_others(padding):
+    model = nn.Sequential(nn.Linear(64, 32, bias=False), nn.LayerNorm(32))
+    *batches, x = correlated(64, 64, count=9)
+    errors, sink = [], 1000 * torch.randn(1, 64)
+    for first in (x[:0], sink):
+        padded = [F.pad(torch.cat([first, batch]), (0, 0, 0, padding)) for batch in batches]
+        errors.append(F.mse_loss(calibrated(copy.deepcopy(model), config(), padded)(x), model(x)))
+    nearest = F.mse_loss(calibrated(copy.deepcopy(model), config(compensate=False), batches)(x), model(x))
+    assert errors[1] < 1.5 * errors[0] < 0.2 * nearest
+
+
 @pytest.mark.parametrize("group", [160, 16])
 def test_the_codes_are_those_of_solving_anew_after_each_column(group):
     layer, batches = nn.Linear(160, 3), correlated(64, 160)
