@@ -1,4 +1,5 @@
 import copy
+import time
 
 import pytest
 import torch
@@ -190,6 +191,7 @@ def test_the_callback_says_once_that_the_host_is_the_bound(caplog, replays, widt
             self.net = nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, width))
 
         def training_step(self, x):
+            time.sleep(0.02 if width == 8 else 0)  # so that any host is far slower than a wait for its GPU
             return self.net(x).square().mean()
 
         def configure_optimizers(self):
